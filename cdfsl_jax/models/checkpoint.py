@@ -1,0 +1,89 @@
+"""Reads weight files as named tensors in PyTorch's naming and layout, whichever format they come in."""
+
+import hashlib
+import importlib.util
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import safetensors
+from flax import serialization, traverse_util
+
+from cdfsl_jax.errors import InputError, first_line
+from cdfsl_jax.models.files import ModelFiles
+
+Index = slice | int
+TensorReader = Callable[[Index], np.ndarray]
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    paths: tuple[Path, ...]
+    tensors: dict[str, TensorReader]
+
+    def read(self, name: str, index: Index = slice(None)) -> np.ndarray:
+        """A tensor, or one row of it, in float32."""
+        return np.asarray(self.tensors[name](index), np.float32)
+
+    def sha256(self) -> str:
+        """The checksum of the weight file, or those of its shards joined by `+`."""
+        digests = []
+        for path in self.paths:
+            with path.open("rb") as file:
+                digests.append(hashlib.file_digest(file, "sha256").hexdigest())
+        return "+".join(digests)
+
+
+def open_checkpoint(files: ModelFiles) -> Checkpoint:
+    paths, reader = _find_weights(files)
+    tensors: dict[str, TensorReader] = {}
+    for path in paths:
+        try:
+            tensors |= reader(path)
+        except Exception as error:  # Each format has its own exceptions for a damaged file.
+            raise InputError(f"Cannot read {path} ({first_line(error)[:120]}). Download it again.") from error
+    return Checkpoint(tuple(paths), tensors)
+
+
+def _find_weights(files: ModelFiles) -> tuple[list[Path], Callable[[Path], dict[str, TensorReader]]]:
+    if path := files.find("model.safetensors"):
+        return [path], _open_safetensors
+    if index := files.read_json("model.safetensors.index.json"):
+        shards = sorted(set(index.get("weight_map", {}).values()))
+        return [files.find(shard) or files.folder / shard for shard in shards], _open_safetensors
+    if path := files.find("flax_model.msgpack"):
+        return [path], _open_msgpack
+    if importlib.util.find_spec("torch") and (path := files.find("pytorch_model.bin")):
+        return [path], _open_pytorch
+    raise InputError(
+        f"Model {files.name} has no model.safetensors or flax_model.msgpack. "
+        "Add one; a pytorch_model.bin is read only when PyTorch is installed."
+    )
+
+
+def _open_safetensors(path: Path) -> dict[str, TensorReader]:
+    def read(name: str, index: Index) -> np.ndarray:
+        # Opened for each read: pages of a map that stayed open would count as this process's memory.
+        with safetensors.safe_open(path, framework="numpy") as file:
+            return file.get_tensor(name) if index == slice(None) else file.get_slice(name)[index]
+
+    with safetensors.safe_open(path, framework="numpy") as file:
+        return {name: partial(read, name) for name in file.keys()}  # noqa: SIM118 (not a mapping)
+
+
+def _open_msgpack(path: Path) -> dict[str, TensorReader]:
+    tensors = {}
+    for (*module, leaf), array in traverse_util.flatten_dict(serialization.msgpack_restore(path.read_bytes())).items():
+        if leaf == "kernel":
+            array = array.transpose(3, 2, 0, 1) if array.ndim == 4 else array.T
+        name = ".".join([*module, "weight" if leaf in ("kernel", "scale", "embedding") else leaf])
+        tensors[name] = np.atleast_1d(array).__getitem__
+    return tensors
+
+
+def _open_pytorch(path: Path) -> dict[str, TensorReader]:
+    torch = importlib.import_module("torch")
+    state = torch.load(path, map_location="cpu", weights_only=True)
+    return {name: np.atleast_1d(tensor.float().numpy()).__getitem__ for name, tensor in state.items()}

@@ -1,0 +1,82 @@
+"""Fills a module's parameters from a checkpoint, following a table of names."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple
+
+import einops
+import jax.numpy as jnp
+import numpy as np
+from flax import traverse_util
+
+from cdfsl_jax.errors import InputError, abridge, require
+from cdfsl_jax.models.checkpoint import Checkpoint
+
+
+class Rule(NamedTuple):
+    """One parameter is `combine(*tensors)`. Names that hold `{}` are read for every block, and the results stacked."""
+
+    names: tuple[str, ...]
+    combine: Callable[..., np.ndarray] = lambda tensor: tensor
+
+    def names_by_block(self, depth: int) -> list[list[str]]:
+        return [[name.format(block) for name in self.names] for block in range(depth if self.is_stacked else 1)]
+
+    @property
+    def is_stacked(self) -> bool:
+        return "{}" in self.names[0]
+
+
+Table = dict[str, Rule]
+
+
+def vector(name: str) -> Rule:
+    return Rule((name,), np.ravel)
+
+
+def norm(ours: str, theirs: str) -> Table:
+    return {f"{ours}/scale": vector(f"{theirs}.weight"), f"{ours}/bias": vector(f"{theirs}.bias")}
+
+
+def dense(ours: str, *theirs: str, bias: bool = True) -> Table:
+    """A linear layer. Several of the checkpoint's are joined along their outputs."""
+    table = {f"{ours}/kernel": Rule(tuple(f"{name}.weight" for name in theirs), lambda *ws: np.concatenate(ws).T)}
+    if bias:
+        table[f"{ours}/bias"] = Rule(tuple(f"{name}.bias" for name in theirs), lambda *bs: np.concatenate(bs))
+    return table
+
+
+def patch_embedding(theirs: str, bias: bool) -> Table:
+    kernel = Rule((f"{theirs}.weight",), lambda w: einops.rearrange(w, "d rgb y x -> (y x rgb) d"))
+    return dense("patch_embedding", theirs, bias=bias) | {"patch_embedding/kernel": kernel}
+
+
+def tensor_names(table: Table, depth: int) -> set[str]:
+    return {name for rule in table.values() for names in rule.names_by_block(depth) for name in names}
+
+
+def check_names(checkpoint: Checkpoint, expected: set[str], ignored: Iterable[str]) -> None:
+    """Refuses a checkpoint that lacks a tensor, or has one that the modules would silently leave out."""
+    missing = sorted(expected - checkpoint.tensors.keys())
+    unused = sorted(name for name in checkpoint.tensors.keys() - expected if not name.endswith(tuple(ignored)))
+    cure = "Use the config.json that belongs to these weights."
+    require(not missing, f"{checkpoint.paths[0]} lacks the tensors {abridge(missing)}. {cure}")
+    require(not unused, f"{checkpoint.paths[0]} has tensors that the model does not use: {abridge(unused)}. {cure}")
+
+
+def convert(checkpoint: Checkpoint, table: Table, depth: int, shapes: Mapping[str, Any], dtype: str) -> Any:
+    """Parameters in the structure of `shapes`, with kernels in `dtype` and everything else in float32."""
+    parameters = {}
+    for path, expected in traverse_util.flatten_dict(shapes, sep="/").items():
+        rule = table[path]
+        try:
+            blocks = [rule.combine(*map(checkpoint.read, names)) for names in rule.names_by_block(depth)]
+            value = np.stack(blocks) if rule.is_stacked else blocks[0]
+            if value.shape != expected.shape:
+                raise ValueError(f"shape {value.shape}, not {expected.shape}")
+        except (ValueError, einops.EinopsError) as error:
+            raise InputError(
+                f"{rule.names[0].format(0)} in {checkpoint.paths[0]} does not have the size that config.json implies. "
+                "Use the config.json that belongs to these weights."
+            ) from error
+        parameters[path] = jnp.asarray(value, dtype if path.endswith("kernel") else jnp.float32)
+    return traverse_util.unflatten_dict(parameters, sep="/")

@@ -1,0 +1,51 @@
+"""Low-rank adapters on q, k and v (Hu et al., ICLR 2022). They are never merged into the frozen kernels."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import einops
+import jax
+import jax.numpy as jnp
+
+_MASK_BITS = 10  # One 32-bit draw then gives the masks of q, k and v.
+_MASK_LEVELS = 1 << _MASK_BITS
+
+
+@dataclass(frozen=True)
+class Lora:
+    """The static description of one tower's adapters. Their weights are that tower's `lora` collection."""
+
+    blocks: tuple[int, ...]
+    rank: int
+    alpha: float
+    dropout: float = 0.0
+
+    def init(self, key: jax.Array, width: int) -> dict[str, jax.Array]:
+        """`a` [l, j, d, r], uniform in +-1/sqrt(d), and `b` [l, j, r, d], zero."""
+        bound = width**-0.5
+        return {
+            "a": jax.random.uniform(key, (len(self.blocks), 3, width, self.rank), minval=-bound, maxval=bound),
+            "b": jnp.zeros((len(self.blocks), 3, self.rank, width)),
+        }
+
+    def spread(self, weights: Any, depth: int) -> Any:
+        """Gives the blocks without an adapter a zero one, so that a single scan serves any choice of blocks."""
+        rows = jnp.array(self.blocks)
+        return jax.tree.map(lambda w: jnp.zeros((depth, *w.shape[1:]), w.dtype).at[rows].set(w), weights)
+
+    def update(self, weights: Any, inputs: jax.Array, keys: jax.Array | None) -> list[jax.Array]:
+        """`alpha / sqrt(rank) * dropout(inputs) @ a @ b` for q, k and v.
+
+        `keys` [b] switches dropout on. Each sequence has its own, so its masks do not depend on the batch.
+        """
+        scale = self.alpha / math.sqrt(self.rank)
+        dropped = [inputs] * 3
+        if keys is not None and self.dropout:
+            threshold = min(round(self.dropout * _MASK_LEVELS), _MASK_LEVELS - 1)
+            bits = jax.vmap(lambda key: jax.random.bits(key, inputs.shape[1:], jnp.uint32))(keys)
+            dropped = [jnp.where((bits >> j * _MASK_BITS) % _MASK_LEVELS >= threshold, inputs, 0) for j in range(3)]
+            scale /= 1 - threshold / _MASK_LEVELS
+        a, b = weights["a"].astype(inputs.dtype), weights["b"].astype(inputs.dtype)
+        low_rank = [scale * einops.einsum(dropped[j], a[j], "b t d, d r -> b t r") for j in range(3)]
+        return [einops.einsum(low_rank[j], b[j], "b t r, r d -> b t d") for j in range(3)]
