@@ -1,0 +1,48 @@
+"""Cross-domain few-shot image classification in JAX and Flax.
+
+The names exported here are the public API, together with `cdfsl_jax.config.defaults` and `choose_preset`.
+"""
+
+from cdfsl_jax.analysis.comparison import paired_difference
+from cdfsl_jax.data.dataset import Dataset
+from cdfsl_jax.data.episodes import EpisodeConfig
+from cdfsl_jax.data.sources import DataConfig, load_dataset
+from cdfsl_jax.engine.episode_log import read_episodes
+from cdfsl_jax.engine.experiment import ExecutionConfig, Experiment
+from cdfsl_jax.engine.runner import run
+from cdfsl_jax.engine.workdir import Shard
+from cdfsl_jax.errors import InputError
+from cdfsl_jax.methods.adapters import CoopConfig, LoraConfig
+from cdfsl_jax.methods.finetune import Finetune
+from cdfsl_jax.methods.method import Method, Setting, Task
+from cdfsl_jax.methods.protonet import ProtoNet
+from cdfsl_jax.methods.tir import TirConfig
+from cdfsl_jax.methods.zero_shot import ZeroShot
+from cdfsl_jax.models.backbone import Backbone
+from cdfsl_jax.models.loading import ModelConfig, load_backbone
+
+__all__ = [
+    "Backbone",
+    "CoopConfig",
+    "DataConfig",
+    "Dataset",
+    "EpisodeConfig",
+    "ExecutionConfig",
+    "Experiment",
+    "Finetune",
+    "InputError",
+    "LoraConfig",
+    "Method",
+    "ModelConfig",
+    "ProtoNet",
+    "Setting",
+    "Shard",
+    "Task",
+    "TirConfig",
+    "ZeroShot",
+    "load_backbone",
+    "load_dataset",
+    "paired_difference",
+    "read_episodes",
+    "run",
+]

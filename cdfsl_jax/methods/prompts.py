@@ -33,7 +33,7 @@ def tokenize_classes(text: TextEncoder, setting: Setting, template: str) -> Toke
     require(
         any(character.isalpha() for name in names for character in name),
         f"The classes have only numbers for names ({abridge(names)}), which a text tower cannot use. "
-        "Name the class folders in words, or use configs/protonet.py.",
+        "Set data.class_names to a CSV file with the columns class and name, or use configs/protonet.py.",
     )
     tokenized = text.tokenize([template.replace("{name}", name.replace("_", " ")) for name in names])
     first_with_prompt: dict[bytes, int] = {}

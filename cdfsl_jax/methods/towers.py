@@ -44,9 +44,9 @@ class AdaptedVision:
         """The embeddings of encoded images, and the last carry of the sink's attention function."""
         if not (self.lora or self.sink):
             return encoded, None
-        options = {"start": self.first_changed_block, "lora": self.lora, "dropout_keys": dropout_keys}
+        options: dict[str, Any] = {"start": self.first_changed_block, "lora": self.lora, "dropout_keys": dropout_keys}
         if self.sink:
-            options |= zip(("attention_fn", "carry"), self.sink.prepare(weights, texts, encoded), strict=True)
+            options["attention_fn"], options["carry"] = self.sink.prepare(weights, texts, encoded)
         vision = self.backbone.module.bind({"params": weights, "lora": {"blocks": adapters.get("lora_vision", {})}})
         output = vision.run_blocks(encoded, **options)
         return vision.pool(output.tokens), output.carry

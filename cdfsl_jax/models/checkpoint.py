@@ -74,7 +74,7 @@ def _open_safetensors(path: Path) -> dict[str, TensorReader]:
 
 
 def _open_msgpack(path: Path) -> dict[str, TensorReader]:
-    tensors = {}
+    tensors: dict[str, TensorReader] = {}
     for (*module, leaf), array in traverse_util.flatten_dict(serialization.msgpack_restore(path.read_bytes())).items():
         if leaf == "kernel":
             array = array.transpose(3, 2, 0, 1) if array.ndim == 4 else array.T

@@ -20,6 +20,7 @@ from cdfsl_jax.models.positions import resample_positions
 from cdfsl_jax.models.text import TextTransformer
 from cdfsl_jax.models.tokenizer import load_tokenizer, tokenize
 from cdfsl_jax.models.vit import VisionTransformer
+from cdfsl_jax.plugins import import_plugin, is_plugin
 
 MAX_IMAGE_SIZE = 2048
 
@@ -34,6 +35,7 @@ class ModelConfig:
     """`auto` is float32 on a CPU and bfloat16 elsewhere."""
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "name", str(self.name))  # Callers may pass a Path.
         require(self.name, "model.name is empty. Give a hub name or a folder.")
         require(0 <= self.image_size <= MAX_IMAGE_SIZE, f"model.image_size must be from 0 to {MAX_IMAGE_SIZE}.")
         require_choice("model.dtype", self.dtype, ("auto", "float32", "bfloat16"))
@@ -46,6 +48,8 @@ class ModelConfig:
 
 def load_backbone(config: ModelConfig) -> Backbone:
     """Reads only the model's settings. The weights and the tokenizer are fetched when they are first needed."""
+    if is_plugin(config.name):
+        return import_plugin("model.name", config.name)(config)
     files = ModelFiles(config.name)
     architecture = _read_architecture(files, config.resolved_dtype())
     vision = _at_image_size(architecture.vision, config.image_size)

@@ -1,0 +1,46 @@
+"""Paired differences between runs on the same episodes."""
+
+import os
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from cdfsl_jax.data.scanning import file_name
+from cdfsl_jax.engine.episode_log import read_episodes
+from cdfsl_jax.engine.workdir import read_config
+from cdfsl_jax.errors import require
+
+
+class PairedDifference(NamedTuple):
+    mean: float
+    """In points of accuracy."""
+    ci95: float
+    """Half the width of Student's 95% interval."""
+    episodes: int
+
+
+def paired_difference(workdir: str | os.PathLike[str], baseline: str | os.PathLike[str]) -> PairedDifference:
+    """The accuracy of `workdir` minus that of `baseline`, over the episodes that both have finished."""
+    from scipy import stats  # Takes half a second, which a run should not wait for.
+
+    ours, theirs = _episodes(Path(workdir)), _episodes(Path(baseline))
+    shared = sorted(ours.keys() & theirs.keys())
+    require(len(shared) >= 2, f"{workdir} and {baseline} share {len(shared)} episodes. A comparison needs two or more.")
+    require(
+        all(ours[number][0] == theirs[number][0] for number in shared),
+        f"{workdir} and {baseline} ran on different episodes. Give both the same seed, data and episodes settings.",
+    )
+    differences = np.array([ours[number][1] - theirs[number][1] for number in shared])
+    half_width = stats.t.ppf(0.975, len(shared) - 1) * stats.sem(differences)
+    return PairedDifference(float(differences.mean()), float(half_width), len(shared))
+
+
+def _episodes(directory: Path) -> dict[int, tuple[Any, float]]:
+    """Each episode's identity and accuracy. Images count by file name, which does not depend on the layout."""
+    fingerprint = read_config(directory)["inputs"]["data"]["fingerprint"]
+    episodes = {}
+    for record in read_episodes(directory):
+        support, query = (tuple(map(file_name, record[part])) for part in ("support", "query"))
+        episodes[record["episode"]] = hash((fingerprint, *record["classes"], support, query)), record["accuracy"]
+    return episodes

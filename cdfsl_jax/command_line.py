@@ -1,0 +1,105 @@
+"""What the commands share: flags, logging and short error messages."""
+
+import difflib
+import logging
+import os
+import signal
+import sys
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
+
+import jax
+from absl import flags
+from flax import traverse_util
+from ml_collections import ConfigDict
+from PIL import Image
+
+from cdfsl_jax.config import load_config
+from cdfsl_jax.errors import InputError, first_line, require
+
+_DEFINE_BY_TYPE: dict[type, Callable[..., Any]] = {
+    bool: flags.DEFINE_bool,
+    int: flags.DEFINE_integer,
+    float: flags.DEFINE_float,
+    str: flags.DEFINE_string,
+}
+_KIND_BY_TYPE = {bool: "true or false", int: "a whole number", float: "a number"}
+
+
+def new_flags() -> flags.FlagValues:
+    """A command's own flags, apart from those that imported libraries register with absl."""
+    values = flags.FlagValues()
+    flags.DEFINE_bool("help", False, "Show this text.", short_name="h", flag_values=values)
+    return values
+
+
+def parse_flags(values: flags.FlagValues, argv: Sequence[str], *, known_only: bool = False) -> list[str]:
+    """Returns the arguments that are not flags."""
+    try:
+        return values(["", *argv], known_only=known_only)[1:]
+    except flags.UnrecognizedFlagError as error:
+        raise InputError(_unknown_flag(error.flagname, values)) from error
+    except flags.IllegalFlagValueError as error:
+        name, _, value = str(error).removeprefix("flag --").partition(": ")[0].partition("=")
+        kind = _KIND_BY_TYPE.get(type(values[name].default)) if name in values else None
+        raise InputError(f"--{name} must be {kind}, not {value!r}." if kind else f"{first_line(error)}.") from error
+    except flags.Error as error:
+        raise InputError(f"{first_line(error)}. See --help.") from error
+
+
+def parse_config(values: flags.FlagValues, argv: Sequence[str]) -> ConfigDict:
+    """Loads `--config`, gives each of its keys a flag `--config.KEY`, and applies those."""
+    config = load_config(values.config)
+    keys = traverse_util.flatten_dict(config.to_dict(), sep=".")
+    overridable = {key: value for key, value in keys.items() if type(value) in _DEFINE_BY_TYPE}
+    for key, value in overridable.items():
+        _DEFINE_BY_TYPE[type(value)](f"config.{key}", value, "", flag_values=values)
+    extra = parse_flags(values, argv)
+    require(not extra, f"Unexpected argument {' '.join(extra)!r}. Write flags as --config.KEY=VALUE.")
+    require(
+        "method.name" not in overridable or values["config.method.name"].value == keys["method.name"],
+        "method.name decides which keys exist, so a flag cannot change it. Use that method's config file.",
+    )
+    config.update_from_flattened_dict({key: values[f"config.{key}"].value for key in overridable})
+    return config
+
+
+def exit_after(command: Callable[[Sequence[str]], None]) -> NoReturn:
+    """Runs a command on this process's arguments. What the user can cure ends in a message, not a traceback."""
+    _configure_logging()
+    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+    try:
+        command(sys.argv[1:])
+    except InputError as error:
+        sys.exit(f"Error: {error}")
+    except OSError as error:
+        sys.exit(f"Error: {error}. Correct that, then run the same command again.")
+    except (MemoryError, jax.errors.JaxRuntimeError) as error:
+        if not isinstance(error, MemoryError) and "RESOURCE_EXHAUSTED" not in str(error):
+            raise
+        sys.exit("Error: out of memory. Lower --config.execution.microbatch or --config.execution.episodes_per_device.")
+    except KeyboardInterrupt:
+        print("Interrupted. The same command goes on from here.", file=sys.stderr)
+        sys.exit(128 + signal.SIGINT)
+    sys.exit(0)
+
+
+def _configure_logging() -> None:
+    # transformers warns that PyTorch is absent and that SigLIP2's config has wrong token ids. Neither matters here.
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    # Images that are too large or have too many bands get a message of ours.
+    warnings.simplefilter("ignore", Image.DecompressionBombWarning)
+    logging.getLogger("PIL").setLevel(logging.CRITICAL)
+    logger = logging.getLogger("cdfsl_jax")
+    logger.addHandler(logging.StreamHandler())
+    logger.setLevel(logging.INFO)
+    logger.propagate = False
+
+
+def _unknown_flag(name: str, values: flags.FlagValues) -> str:
+    last_part = name.rpartition(".")[2]
+    same_ending = [known for known in values if known.rpartition(".")[2] == last_part]
+    closest = same_ending or difflib.get_close_matches(name, list(values), n=1, cutoff=0.75)
+    hint = f" Did you mean {' or '.join(f'--{known}' for known in closest)}?" if closest else ""
+    return f"There is no flag --{name}.{hint} Add --help to list them all."

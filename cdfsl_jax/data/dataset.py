@@ -1,0 +1,49 @@
+"""The record that every source of images provides."""
+
+import hashlib
+import json
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+from PIL import Image
+
+from cdfsl_jax.data.scanning import file_name
+
+
+@dataclass(frozen=True, eq=False)
+class Dataset:
+    """Labelled images in a fixed order, which together with the seed decides the episodes."""
+
+    class_names: tuple[str, ...]
+    labels: np.ndarray
+    """For each image, its place in `class_names`."""
+    ids: tuple[str, ...]
+    """For each image, what results call it. For files, the path relative to the root."""
+    load: Callable[[int], Image.Image]
+    """An RGB image by its index. It is called from several threads."""
+    warnings: tuple[str, ...] = ()
+    """What the user should know about this copy, such as that it is partial."""
+
+    @cached_property
+    def members(self) -> list[np.ndarray]:
+        """The indices of each class's images."""
+        counts = np.bincount(self.labels, minlength=len(self.class_names))
+        return np.split(np.argsort(self.labels, kind="stable"), np.cumsum(counts)[:-1])
+
+    def fingerprint(self) -> str:
+        """Covers what decides the episodes. It leaves out the pixels, so a damaged file can be replaced in mid-run."""
+        file_names = [file_name(image) for image in self.ids]
+        return hashlib.sha256(json.dumps([self.class_names, self.labels.tolist(), file_names]).encode()).hexdigest()
+
+    def with_classes(self, kept: Sequence[int]) -> "Dataset":
+        """Only the classes with these labels, which are numbered anew."""
+        images = np.concatenate([self.members[label] for label in kept])
+        return replace(
+            self,
+            class_names=tuple(self.class_names[label] for label in kept),
+            labels=np.repeat(np.arange(len(kept)), [len(self.members[label]) for label in kept]),
+            ids=tuple(self.ids[image] for image in images),
+            load=lambda index: self.load(int(images[index])),
+        )

@@ -1,0 +1,132 @@
+"""Draws episodes. Episode `i` depends only on the seed, `i` and the data set."""
+
+import enum
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from cdfsl_jax.data.dataset import Dataset
+from cdfsl_jax.data.views import VIEWS, augmented_views
+from cdfsl_jax.errors import abridge, require
+
+MAX_EPISODES = 10_000_000
+
+
+@dataclass(frozen=True)
+class EpisodeConfig:
+    count: int = 400
+    way: int = 5
+    shot: int = 5
+    query: int = 15
+    """Queries for each class; on average, if they are imbalanced."""
+    dirichlet: float = 0.0
+    """Above 0, the classes' shares of the queries follow a Dirichlet distribution of this concentration."""
+    skip_small_classes: bool = False
+    """Leave out classes with fewer than `shot + query` images, instead of refusing the data set."""
+
+    def __post_init__(self) -> None:
+        require(1 <= self.count <= MAX_EPISODES, f"episodes.count must be from 1 to {MAX_EPISODES:,}.")
+        require(self.way >= 2, "episodes.way must be 2 or more.")
+        require(self.shot >= 1, "episodes.shot must be 1 or more.")
+        require(self.query >= 1, "episodes.query must be 1 or more.")
+        require(
+            self.dirichlet == 0 or 0.05 <= self.dirichlet <= 1e6,
+            "episodes.dirichlet must be 0 for balanced queries, or from 0.05 to 1e6; 2 is the usual choice.",
+        )
+
+
+class Episode(NamedTuple):
+    """Images are indices into the data set. Labels are places in `classes`."""
+
+    number: int
+    classes: np.ndarray
+    support: np.ndarray
+    support_labels: np.ndarray
+    query: np.ndarray
+    query_labels: np.ndarray
+
+
+class EpisodeImages(NamedTuple):
+    """uint8 images [b, side, side, 3]. Query labels are left behind with the `Episode`."""
+
+    support: np.ndarray
+    support_labels: np.ndarray
+    query: np.ndarray
+
+
+class _Stream(enum.IntEnum):
+    SAMPLING = 0
+    AUGMENTATION = 1
+    PROPORTIONS = 2
+
+
+def usable_classes(dataset: Dataset, config: EpisodeConfig) -> Dataset:
+    """The data set that episodes are drawn from. Refuses one that cannot fill them."""
+    needed, sizes = config.shot + config.query, [len(own) for own in dataset.members]
+    small = [f"{name!r} has {size}" for name, size in zip(dataset.class_names, sizes, strict=True) if size < needed]
+    need = f"Each class needs {needed} images ({config.shot} support + {config.query} query)"
+    require(
+        len(sizes) >= config.way,
+        f"episodes.way is {config.way}, but the data has {len(sizes)} {'class' if len(sizes) == 1 else 'classes'} "
+        f"({abridge(dataset.class_names)}). Lower episodes.way, or check that data.root is the right folder.",
+    )
+    enough_remain = len(sizes) - len(small) >= config.way
+    require(
+        not small or (config.skip_small_classes and enough_remain),
+        f"{need}, but {abridge(small)}. Add images, or lower episodes.shot or episodes.query"
+        + (", or set episodes.skip_small_classes." if enough_remain else "."),
+    )
+    warnings = list(dataset.warnings)
+    if small:
+        warnings.append(f"{need}, so these are left out: {', '.join(small)}.")
+        dataset = dataset.with_classes([label for label, size in enumerate(sizes) if size >= needed])
+    room = min(map(len, dataset.members)) - config.shot
+    if config.dirichlet and room < config.way * config.query:
+        warnings.append(f"The smallest class can give only {room} queries, which limits the imbalance.")
+    return replace(dataset, warnings=tuple(warnings))
+
+
+def sample_episode(dataset: Dataset, config: EpisodeConfig, seed: int, number: int) -> Episode:
+    """Classes are drawn uniformly and images without replacement. The queries come shuffled."""
+    random = _random(seed, number, _Stream.SAMPLING)
+    classes = random.choice(len(dataset.class_names), config.way, replace=False)
+    shuffled = [random.permutation(dataset.members[label]) for label in classes]
+    spare = [images[config.shot :] for images in shuffled]
+    counts = _query_counts(config, np.array([len(images) for images in spare]), seed, number)
+    labels = np.arange(config.way, dtype=np.int32)
+    order = random.permutation(config.way * config.query)
+    return Episode(
+        number=number,
+        classes=classes,
+        support=np.concatenate([images[: config.shot] for images in shuffled]),
+        support_labels=labels.repeat(config.shot),
+        query=np.concatenate([images[:count] for images, count in zip(spare, counts, strict=True)])[order],
+        query_labels=labels.repeat(counts)[order],
+    )
+
+
+def _query_counts(config: EpisodeConfig, available: np.ndarray, seed: int, number: int) -> np.ndarray:
+    """Imbalanced counts follow Veilleux et al. (NeurIPS 2021). Their total is that of a balanced episode."""
+    if not config.dirichlet:
+        return np.full(config.way, config.query)
+    total = config.way * config.query
+    targets = total * _random(seed, number, _Stream.PROPORTIONS).dirichlet(np.full(config.way, config.dirichlet))
+    counts = np.minimum(targets.astype(int), available)
+    for _ in range(total - counts.sum()):
+        counts[np.where(counts < available, targets - counts, -np.inf).argmax()] += 1
+    return counts
+
+
+def load_images(dataset: Dataset, episode: Episode, *, view: str, side: int, augment: bool, seed: int) -> EpisodeImages:
+    support, query = ([VIEWS[view](dataset.load(i), side) for i in part] for part in (episode.support, episode.query))
+    if augment:
+        random = _random(seed, episode.number, _Stream.AUGMENTATION)
+        support = [augmented for image in support for augmented in augmented_views(image, random)]
+    labels = episode.support_labels.repeat(len(support) // len(episode.support))
+    return EpisodeImages(np.array(support), labels, np.array(query))
+
+
+def _random(seed: int, number: int, stream: _Stream) -> np.random.RandomState:
+    # NumPy keeps the streams of RandomState fixed across releases; those of Generator may change.
+    return np.random.RandomState([seed, number, stream])

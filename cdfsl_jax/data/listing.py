@@ -1,0 +1,67 @@
+"""Which files belong to which class: what each reader of files returns, and how that becomes a `Dataset`."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from cdfsl_jax.data.dataset import Dataset
+from cdfsl_jax.data.decoding import read_image
+from cdfsl_jax.data.scanning import by_file_name, composed
+from cdfsl_jax.errors import abridge, require
+
+# The names that people give to each split's folder, table or list.
+SPLIT_NAMES = {
+    "train": ("train", "base", "training"),
+    "val": ("val", "valid", "validation"),
+    "test": ("test", "novel", "testing"),
+}
+
+
+@dataclass(frozen=True)
+class Request:
+    root: Path
+    split: str
+    table: Path | None = None
+    """A table or list that the user chose, in place of one that would be searched for under the root."""
+
+
+@dataclass(frozen=True)
+class Listing:
+    files: Mapping[str, list[str]]
+    """Each class's images as paths from the root, under the data set's own label for that class."""
+    warnings: list[str] = field(default_factory=list)
+
+    def to_dataset(self, root: Path, name_of: Callable[[str], str] = str) -> Dataset:
+        """Classes are ordered by label and images by file name, whatever order they were found in."""
+        labels = sorted(self.files, key=composed)
+        ids = tuple(path for label in labels for path in by_file_name(self.files[label]))
+        require(ids, f"There are no labelled images in {root}. Check data.root and data.split.")
+        return Dataset(
+            class_names=tuple(composed(name_of(label)) for label in labels),
+            labels=np.repeat(np.arange(len(labels)), [len(self.files[label]) for label in labels]),
+            ids=ids,
+            load=lambda index: read_image(root / ids[index]),
+            warnings=tuple(self.warnings),
+        )
+
+
+def from_labels(table: Path, labels: Mapping[str, str], find: Callable[[str], str | None], root: Path) -> Listing:
+    """The images of a table that `find` can place under the root. Those that it cannot are a warning."""
+    files: dict[str, list[str]] = {}
+    missing = []
+    for image, label in labels.items():
+        if path := find(image):
+            files.setdefault(label, []).append(path)
+        else:
+            missing.append(image)
+    require(labels, f"{table} lists no images that belong to this data set and split. Check data.name and data.split.")
+    require(
+        files,
+        f"{table} lists {len(labels):,} images in {len(set(labels.values()))} classes, but none is under {root} "
+        f"(such as {abridge(missing, 1)}). Unpack the images there, or set data.root to their folder and data.table "
+        "to that file.",
+    )
+    warning = f"{len(missing):,} of the {len(labels):,} images in {table.name} are not here: {abridge(missing, 2)}."
+    return Listing(files, [warning] if missing else [])

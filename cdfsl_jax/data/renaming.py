@@ -1,0 +1,32 @@
+"""`data.class_names`: the user's own names for the classes, for prompts and results."""
+
+from collections import Counter
+from dataclasses import replace
+from pathlib import Path
+
+from cdfsl_jax.data.dataset import Dataset
+from cdfsl_jax.data.scanning import composed
+from cdfsl_jax.data.tables import read_table, unique_labels
+from cdfsl_jax.errors import abridge, require
+
+_COLUMNS = {"class": ("label", "folder", "id"), "name": ("description", "class name")}
+
+
+def rename_classes(dataset: Dataset, table: Path) -> Dataset:
+    """Classes that the table does not mention keep their names. The order, and so the episodes, stay the same."""
+    rows = list(read_table(table, _COLUMNS))
+    for line, _, overflows in rows:
+        require(not overflows, f"Line {line} of {table} has more cells than the header. Quote names that hold a comma.")
+    given = unique_labels(table, ((row.line, _key(row.cells["class"]), row.cells["name"]) for row in rows))
+    names = tuple(given.get(_key(name), name) for name in dataset.class_names)
+    kept = [name for name in dataset.class_names if _key(name) not in given]
+    require(len(kept) < len(names), f"{table} names none of the classes ({abridge(kept)}). Correct its class column.")
+    repeated = [name for name, count in Counter(names).items() if count > 1]
+    require(not repeated, f"{table} gives several classes the name {abridge(repeated)}. Give each its own.")
+    warnings = [f"{table.name} has no name for {abridge(kept)}."] if kept else []
+    return replace(dataset, class_names=names, warnings=(*dataset.warnings, *warnings))
+
+
+def _key(name: str) -> str:
+    """A spreadsheet turns the folder name 007 into 7."""
+    return str(int(name)) if name.isdecimal() else composed(name).casefold()

@@ -1,0 +1,96 @@
+"""Chooses a data set by name."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from cdfsl_jax.data.benchmarks import BENCHMARKS
+from cdfsl_jax.data.csv_table import list_csv
+from cdfsl_jax.data.dataset import Dataset
+from cdfsl_jax.data.digits import load_digits
+from cdfsl_jax.data.file_lists import list_json
+from cdfsl_jax.data.folder import list_class_folders
+from cdfsl_jax.data.listing import SPLIT_NAMES, Request
+from cdfsl_jax.data.renaming import rename_classes
+from cdfsl_jax.data.tfds import load_tfds
+from cdfsl_jax.data.views import VIEWS
+from cdfsl_jax.errors import require, require_choice
+from cdfsl_jax.plugins import PLUGIN_EXAMPLE, import_plugin, is_plugin
+
+_READERS = {"folder": list_class_folders, "csv": list_csv, "json": list_json}
+_TFDS = "tfds:"
+
+
+@dataclass(frozen=True)
+class DataConfig:
+    name: str = "eurosat"
+    root: str = ""
+    """The data set's folder. For `csv` and `json` lists it may be the file, if the images are under its folder."""
+    view: str = "resize"
+    split: str = "auto"
+    """`train`, `val` or `test`. `auto` is the test classes; for `tfds:NAME`, all images."""
+    table: str = ""
+    """A table or list of labels that is not under the root."""
+    class_names: str = ""
+    """A table with the columns `class` and `name`, which renames classes."""
+
+    def __post_init__(self) -> None:
+        require_choice("data.view", self.view, VIEWS)
+        for field in ("root", "table", "class_names"):
+            object.__setattr__(self, field, str(getattr(self, field)))  # Callers may pass a Path.
+        if self.name.startswith(_TFDS) or is_plugin(self.name):
+            return
+        require_choice("data.name", self.name, ["digits", *_READERS, *BENCHMARKS, "tfds:NAME", PLUGIN_EXAMPLE])
+        require_choice("data.split", self.split, ["auto", *(name for names in SPLIT_NAMES.values() for name in names)])
+        require(
+            self.name != "digits" or not (self.root or self.table),
+            "data.name is digits, which is built in and reads no files. "
+            "For your own images, add --config.data.name=folder, or the data set's name.",
+        )
+        require(self.name != "folder" or not self.table, "data.name=folder reads no table. Use csv or json.")
+
+    def standard_split(self) -> str:
+        return next((split for split, names in SPLIT_NAMES.items() if self.split in names), "test")
+
+
+def load_dataset(config: DataConfig) -> Dataset:
+    """Lists the images. None is decoded until `Dataset.load` is called."""
+    dataset = _load_source(config)
+    return rename_classes(dataset, _existing_file("class_names", config.class_names)) if config.class_names else dataset
+
+
+def _load_source(config: DataConfig) -> Dataset:
+    if config.name == "digits":
+        require(config.standard_split() == "test", "digits has no splits. Leave data.split out.")
+        return load_digits()
+    if config.name.startswith(_TFDS):
+        data_dir = config.root and str(Path(config.root).expanduser())
+        return load_tfds(config.name.removeprefix(_TFDS), data_dir, "all" if config.split == "auto" else config.split)
+    if is_plugin(config.name):
+        return import_plugin("data.name", config.name)(config)
+    if benchmark := BENCHMARKS.get(config.name):
+        root = config.root or benchmark.default_root()
+        return benchmark.load(_request(config, root, cure=benchmark.directions()))
+    cure = "Set it to the folder with your images."
+    require(config.root, f"data.name={config.name} needs data.root. {cure}")
+    request = _request(config, config.root, cure)
+    return _READERS[config.name](request).to_dataset(request.root)
+
+
+def _request(config: DataConfig, root: str | Path, cure: str) -> Request:
+    path = Path(root).expanduser().resolve()
+    require(path.exists(), f"data.root {root} does not exist. {cure}")
+    table = _existing_file("table", config.table) if config.table else None
+    if path.is_dir():
+        return Request(path, config.standard_split(), table)
+    require(
+        config.name != "folder" and not table and path.suffix.lower() not in (".zip", ".tar", ".gz", ".tgz", ".bz2"),
+        f"data.root {root} is a file. Set it to a folder; unpack an archive, or read a table with data.name=csv.",
+    )
+    # A table that is a link belongs with the images beside the link.
+    return Request(Path(root).expanduser().parent.resolve(), config.standard_split(), path)
+
+
+def _existing_file(field: str, name: str) -> Path:
+    path = Path(name).expanduser().resolve()
+    require(path.is_file(), f"data.{field} {name} is not a file. Check the path.")
+    return path

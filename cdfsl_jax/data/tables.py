@@ -1,0 +1,100 @@
+"""Reads tables as spreadsheets save them."""
+
+import csv
+import io
+import itertools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from cdfsl_jax.data.locating import letters
+from cdfsl_jax.errors import InputError, abridge, first_line, require
+
+MAX_TABLE_BYTES = 1 << 30
+_SEPARATORS = ",;\t|"
+_MAX_ROWS_ABOVE_HEADER = 50
+
+Columns = Mapping[str, Sequence[str]]
+"""The columns to read, each with the other headings that it may have."""
+
+
+class Row(NamedTuple):
+    line: int
+    cells: dict[str, str]
+    overflows: bool
+    """Whether it has more cells than the header."""
+
+
+def read_text(path: Path) -> str:
+    require(path.stat().st_size <= MAX_TABLE_BYTES, f"{path} is larger than 1 GiB. Use a shorter table.")
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8 (in a spreadsheet: CSV UTF-8).") from error
+
+
+def read_table(path: Path, *layouts: Columns) -> Iterator[Row]:
+    """The rows under the first line that has all the columns of one of the layouts. Blank rows are left out."""
+    text = read_text(path)
+    for separator in _SEPARATORS:
+        rows = _rows(path, text, separator)
+        for _, header in itertools.islice(rows, _MAX_ROWS_ABOVE_HEADER):
+            for layout in layouts:
+                if places := _places(path, header, layout):
+                    return _select(path, rows, header, places)
+    wanted = " or ".join(", ".join(layout) for layout in layouts)
+    raise InputError(
+        f"{path} has no header row with the columns {wanted}. Add one, or check that it is the right file."
+    )
+
+
+def unique_labels(path: Path, rows: Iterable[tuple[int, str, str]]) -> dict[str, str]:
+    """From (line, image, label) to each image's label. A repeated row counts once; a contradiction is refused."""
+    labels: dict[str, str] = {}
+    for line, image, label in rows:
+        if not (image and label):
+            raise InputError(f"Line {line} of {path} has no {'label' if image else 'image'}. Fill it in, or delete it.")
+        if labels.setdefault(image, label) != label:
+            raise InputError(
+                f"Line {line} of {path} labels {image} {label!r}, but an earlier line has {labels[image]!r}. Keep one."
+            )
+    return labels
+
+
+def _rows(path: Path, text: str, separator: str) -> Iterator[tuple[int, list[str]]]:
+    reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
+    try:
+        for row in reader:
+            cells = [cell.strip() for cell in row]
+            if any(cells):
+                yield reader.line_num, cells
+    except csv.Error as error:
+        raise InputError(f"Line {reader.line_num} of {path}: {first_line(error)}. Look for a stray quote.") from error
+
+
+def _places(path: Path, header: list[str], layout: Columns) -> dict[str, int] | None:
+    headings = [letters(cell) for cell in header]
+    matches = {
+        column: [i for i, heading in enumerate(headings) if heading == letters(column)]
+        or [i for i, heading in enumerate(headings) if heading in map(letters, others)]
+        for column, others in layout.items()
+    }
+    if not all(matches.values()):
+        return None
+    for column, places in matches.items():
+        candidates = abridge(header[i] for i in places)
+        require(len(places) == 1, f"In {path}, {column} could be any of {candidates}. Call just one {column}.")
+    return {column: places[0] for column, places in matches.items()}
+
+
+def _select(
+    path: Path, rows: Iterable[tuple[int, list[str]]], header: list[str], places: dict[str, int]
+) -> Iterator[Row]:
+    for line, cells in rows:
+        if cells == header:  # Files that were joined repeat it.
+            continue
+        chosen = {column: cells[i] if i < len(cells) else "" for column, i in places.items()}
+        # A quote that never closes swallows the rows after it.
+        if any("\n" in cell for cell in chosen.values()):
+            raise InputError(f"A cell that ends on line {line} of {path} spans lines. Look for a stray quote.")
+        yield Row(line, chosen, any(cells[len(header) :]))

@@ -1,0 +1,133 @@
+"""Applies `jit`, `vmap` over episodes and `pmap` over devices to a method written for one episode."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import einops
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from cdfsl_jax.data.episodes import EpisodeImages
+from cdfsl_jax.engine.experiment import ExecutionConfig
+from cdfsl_jax.errors import require
+from cdfsl_jax.methods.method import Method, Task
+from cdfsl_jax.methods.microbatch import map_chunks
+
+_AXIS = "devices"
+# A microbatch's pixels. A CPU gains nothing from a larger one, and memory grows with it.
+_CPU_PIXELS = 25 * 112**2
+_ACCELERATOR_PIXELS = 25 * 224**2
+
+
+@dataclass(frozen=True)
+class Layout:
+    devices: tuple[Any, ...]
+    episodes_per_device: int
+    microbatch: int
+
+    @property
+    def batch_size(self) -> int:
+        return len(self.devices) * self.episodes_per_device
+
+
+def plan_layout(config: ExecutionConfig, episodes: int, image_size: int) -> Layout:
+    """Fills in the automatic settings, and never plans a batch larger than `episodes` needs."""
+    available = jax.local_devices()
+    require(
+        config.devices <= len(available),
+        f"execution.devices is {config.devices}, but this machine has {len(available)}. Lower it, or use 0 for all.",
+    )
+    devices = available[: min(config.devices or len(available), episodes)]
+    on_cpu = devices[0].platform == "cpu"
+    per_device = min(config.episodes_per_device or (1 if on_cpu else 2), math.ceil(episodes / len(devices)))
+    microbatch = config.microbatch or max(1, (_CPU_PIXELS if on_cpu else _ACCELERATOR_PIXELS) // image_size**2)
+    return Layout(tuple(devices), per_device, microbatch)
+
+
+class EpisodeInput(NamedTuple):
+    number: int
+    classes: np.ndarray
+    images: EpisodeImages
+
+
+class Outcome(NamedTuple):
+    probabilities: np.ndarray
+    """[queries, way]."""
+    probabilities_step0: np.ndarray
+    losses: np.ndarray
+    """One for each step, from before its update."""
+
+
+class Executor:
+    """Compiles each of the method's functions once, and runs batches of episodes through them."""
+
+    def __init__(self, method: Method, layout: Layout, seed: int) -> None:
+        self._method, self._layout, self._seed = method, layout, seed
+        self._mesh = Mesh(np.array(layout.devices), (_AXIS,))
+        self._frozen = jax.device_put(method.frozen, NamedSharding(self._mesh, PartitionSpec()))
+        self._start = self._over_episodes(self._start_episode, (None, 0))
+        self._step = self._over_episodes(self._step_episode, (None, 0, 0, 0, None), donate=(1,))
+        self._predict = self._over_episodes(self._predict_episode, (None, 0, 0, 0))
+
+    def run(self, episodes: Sequence[EpisodeInput], on_step: Callable[[], object] = lambda: None) -> list[Outcome]:
+        """Runs up to `layout.batch_size` episodes. A short batch is filled up, so that nothing compiles again."""
+        batch = self._stack([*episodes, *[episodes[-1]] * (self._layout.batch_size - len(episodes))])
+        state, task, queries = self._start(self._frozen, batch)
+        before = after = self._predict(self._frozen, state, task, queries)
+        losses: list[jax.Array] = []
+        # A Python loop: it lets progress show, and some gradients are far slower inside a scan.
+        for step in range(self._method.steps):
+            state, loss = self._step(self._frozen, state, task, batch.number, np.int32(step))
+            losses.append(loss)
+            # Waiting for the step before this one keeps the devices busy.
+            if step:
+                if not np.isfinite(np.asarray(losses[-2])).any():
+                    break
+                on_step()
+        if losses:
+            after = self._predict(self._frozen, state, task, queries)
+        by_step = np.stack(jax.device_get(losses), axis=-1) if losses else np.zeros((*batch.number.shape, 0))
+        flat = [np.concatenate(np.asarray(part)) for part in (after, before, by_step)]
+        return [Outcome(*(part[i] for part in flat)) for i in range(len(episodes))]
+
+    def _over_episodes(self, function: Any, axes: tuple[int | None, ...], donate: tuple[int, ...] = ()) -> Any:
+        return jax.pmap(
+            jax.vmap(function, axes), _AXIS, in_axes=axes, devices=self._layout.devices, donate_argnums=donate
+        )
+
+    def _stack(self, episodes: list[EpisodeInput]) -> Any:
+        def rows_of(classes: np.ndarray) -> Any:
+            return jax.tree.map(lambda rows: np.asarray(rows)[classes], self._method.class_inputs)
+
+        def stack(*leaves: Any) -> np.ndarray:
+            return einops.rearrange(
+                np.stack(leaves), "(device episode) ... -> device episode ...", device=len(self._layout.devices)
+            )
+
+        batch = jax.tree.map(stack, *(episode._replace(classes=rows_of(episode.classes)) for episode in episodes))
+        return jax.device_put(batch, NamedSharding(self._mesh, PartitionSpec(_AXIS)))
+
+    def _key(self, number: Any, draw: Any) -> jax.Array:
+        # Threefry is named because other generators' draws depend on `vmap` and on the device.
+        root = jax.random.key(np.uint32(self._seed), impl="threefry2x32")
+        return jax.random.fold_in(jax.random.fold_in(root, number), draw)
+
+    def _start_episode(self, frozen: Any, episode: EpisodeInput) -> tuple[Any, Task, Any]:
+        method, images = self._method, episode.images
+        support, queries = (
+            map_chunks(lambda chunk: method.encode(frozen, chunk), part, self._layout.microbatch)
+            for part in (images.support, images.query)
+        )
+        labels: Any = images.support_labels
+        task = Task(support, labels, episode.classes, queries if method.transductive else None)
+        return method.init(frozen, task, self._key(episode.number, 0)), task, queries
+
+    def _step_episode(self, frozen: Any, state: Any, task: Task, number: jax.Array, step: jax.Array) -> Any:
+        assert self._method.step, "A method with steps needs a step function."
+        return self._method.step(frozen, state, task, self._key(number, step + 1))
+
+    def _predict_episode(self, frozen: Any, state: Any, task: Task, queries: Any) -> jax.Array:
+        return jax.nn.softmax(self._method.predict(frozen, state, task, queries).astype(np.float32))

@@ -1,0 +1,66 @@
+"""The complete description of a run."""
+
+from dataclasses import asdict, dataclass, field, is_dataclass
+from pathlib import Path
+from typing import Any
+
+from flax import traverse_util
+
+from cdfsl_jax.data.episodes import EpisodeConfig
+from cdfsl_jax.data.sources import DataConfig
+from cdfsl_jax.errors import require
+from cdfsl_jax.methods.finetune import Finetune
+from cdfsl_jax.methods.method import Recipe
+from cdfsl_jax.methods.registry import recipe_name
+from cdfsl_jax.models.loading import ModelConfig
+
+
+@dataclass(frozen=True)
+class ExecutionConfig:
+    """Changes speed and memory, and results only by rounding. 0 lets the engine choose."""
+
+    devices: int = 0
+    """How many of this machine's devices to use."""
+    episodes_per_device: int = 0
+    microbatch: int = 0
+    """How many images of an episode pass through the backbone at once."""
+
+    def __post_init__(self) -> None:
+        for key, value in asdict(self).items():
+            require(value >= 0, f"execution.{key} must be 1 or more, or 0 to let the engine choose.")
+
+
+@dataclass(frozen=True)
+class Experiment:
+    """The defaults are the protocol of the TIR paper, on EuroSAT at 5-shot."""
+
+    method: Recipe = field(default_factory=Finetune)
+    model: ModelConfig = field(default_factory=ModelConfig)
+    data: DataConfig = field(default_factory=DataConfig)
+    episodes: EpisodeConfig = field(default_factory=EpisodeConfig)
+    seed: int = 0
+    execution: ExecutionConfig = field(default_factory=ExecutionConfig)
+
+    def __post_init__(self) -> None:
+        require(0 <= self.seed < 2**32, "seed must be from 0 to 4294967295.")
+        require(is_dataclass(self.method), "A method's recipe must be a dataclass, so that its options can be stored.")
+
+    def to_dict(self) -> dict[str, Any]:
+        """The config's keys. Paths are absolute, so they mean the same from any working directory."""
+        settings = asdict(self)
+        settings["method"] = {"name": recipe_name(self.method), **settings["method"]}
+        for key in ("root", "table", "class_names"):
+            settings["data"][key] = settings["data"][key] and _absolute(settings["data"][key])
+        if Path(self.model.name).expanduser().is_dir():
+            settings["model"]["name"] = _absolute(self.model.name)
+        return settings
+
+
+def deciding_settings(settings: dict[str, Any]) -> dict[str, Any]:
+    """Those of `Experiment.to_dict` that decide an episode's result, under dotted keys."""
+    flat = traverse_util.flatten_dict(settings, sep=".")
+    return {key: value for key, value in flat.items() if key != "episodes.count" and not key.startswith("execution.")}
+
+
+def _absolute(path: str) -> str:
+    return str(Path(path).expanduser().resolve())

@@ -1,0 +1,26 @@
+"""Loads episodes on host threads while the devices work on earlier ones."""
+
+import itertools
+import os
+from collections import deque
+from collections.abc import Callable, Generator, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+Item = TypeVar("Item")
+Loaded = TypeVar("Loaded")
+
+_MAX_THREADS = 16
+
+
+def prefetch(load: Callable[[Item], Loaded], items: Iterable[Item], ahead: int) -> Generator[Loaded, None, None]:
+    """`map(load, items)`, at most `ahead` items early. An item's error is raised only when its turn comes."""
+    pool = ThreadPoolExecutor(min(ahead, os.cpu_count() or 1, _MAX_THREADS))
+    try:
+        submitted = (pool.submit(load, item) for item in items)
+        waiting = deque(itertools.islice(submitted, ahead))
+        while waiting:
+            waiting.extend(itertools.islice(submitted, 1))
+            yield waiting.popleft().result()
+    finally:
+        pool.shutdown(cancel_futures=True)

@@ -1,0 +1,90 @@
+"""What is recorded about an episode, and about a whole run."""
+
+import platform
+from collections.abc import Sequence
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from cdfsl_jax.data.dataset import Dataset
+from cdfsl_jax.data.episodes import Episode
+from cdfsl_jax.engine.episode_log import Record, read_episodes
+from cdfsl_jax.engine.executor import Layout, Outcome
+from cdfsl_jax.engine.workdir import FORMAT, read_config
+
+_PACKAGES = ("cdfsl-jax", "jax", "jaxlib", "flax", "optax", "numpy", "pillow", "transformers")
+
+
+def episode_record(dataset: Dataset, episode: Episode, outcome: Outcome, seconds: float) -> Record:
+    def accuracy(probabilities: np.ndarray) -> float:
+        return float(100 * np.mean(probabilities.argmax(axis=1) == episode.query_labels))
+
+    return {
+        "episode": episode.number,
+        "accuracy": accuracy(outcome.probabilities),
+        "accuracy_step0": accuracy(outcome.probabilities_step0),
+        "classes": [dataset.class_names[c] for c in episode.classes],
+        "support": [dataset.ids[i] for i in episode.support],
+        "support_labels": episode.support_labels.tolist(),
+        "query": [dataset.ids[i] for i in episode.query],
+        "labels": episode.query_labels.tolist(),
+        "probabilities": _shortest(outcome.probabilities),
+        "losses": _shortest(outcome.losses),
+        "seconds": round(seconds, 4),
+    }
+
+
+def mean_and_interval(accuracies: Sequence[float]) -> tuple[float | None, float | None]:
+    """The mean and the benchmark's `1.96 * std / sqrt(episodes)`. One episode has no interval."""
+    count = len(accuracies)
+    mean = float(np.mean(accuracies)) if count else None
+    return mean, float(1.96 * np.std(accuracies) / np.sqrt(count)) if count > 1 else None
+
+
+def describe_environment(layout: Layout, dtype: str) -> dict[str, Any]:
+    installed = {name: found.version for name in _PACKAGES for found in metadata.distributions(name=name)}
+    return {
+        "versions": {"python": platform.python_version(), **installed},
+        "devices": [device.device_kind for device in layout.devices],
+        "dtype": dtype,
+    }
+
+
+def summarize(directory: Path, count: int, differences: list[dict[str, Any]], wall_seconds: float) -> dict[str, Any]:
+    """The content of `results.json`, from those of the first `count` episodes that are on disk."""
+    config = read_config(directory)
+    rows = sorted(
+        (record["episode"], record["accuracy"], record["accuracy_step0"], record["seconds"])
+        for record in read_episodes(directory)
+        if record["episode"] < count
+    )
+    accuracy, ci95 = mean_and_interval([row[1] for row in rows])
+    accuracy_step0, ci95_step0 = mean_and_interval([row[2] for row in rows])
+    episode_seconds = sum(row[3] for row in rows)
+    *earlier, latest = config["environments"]
+    return {
+        "format": FORMAT,
+        "accuracy": accuracy,
+        "ci95": ci95,
+        "accuracy_step0": accuracy_step0,
+        "ci95_step0": ci95_step0,
+        "episodes": len(rows),
+        "episodes_requested": count,
+        "complete": len(rows) == count,
+        "protocol_differences": differences,
+        "timings": {
+            "episodes_seconds": round(episode_seconds, 3),
+            "seconds_per_episode": round(episode_seconds / max(len(rows), 1), 4),
+            "last_command_seconds": round(wall_seconds, 3),
+        },
+        **config["inputs"],
+        **latest,
+        "earlier_environments": earlier,
+    }
+
+
+def _shortest(values: np.ndarray) -> Any:
+    """The shortest decimals that read back as the same float32 values."""
+    return values.astype(np.float32).astype(str).astype(float).tolist()

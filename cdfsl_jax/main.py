@@ -1,0 +1,41 @@
+"""Runs few-shot episodes, and resumes them if the work directory already holds some.
+
+usage: python -m cdfsl_jax.main --config=FILE[:preset] [--config.KEY=VALUE ...] [--workdir=DIR] [--shard=I/N]
+
+  --config   configs/tir.py, configs/tir.py:paper, configs/zero_shot.py, configs/protonet.py or a file of your own
+  --workdir  where results go; by default a folder under runs/ that is named after the config
+  --shard    run only episodes I, I + N, I + 2N, ...; shards count from 0 and may share a work directory
+
+With --config, --help also lists that config's keys and values.
+"""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from absl import flags
+
+from cdfsl_jax import command_line
+from cdfsl_jax.analysis.summary import format_summary
+from cdfsl_jax.config import to_experiment
+from cdfsl_jax.engine.runner import run
+from cdfsl_jax.engine.workdir import Shard, default_workdir
+from cdfsl_jax.errors import require
+
+
+def main(argv: Sequence[str]) -> None:
+    values = command_line.new_flags()
+    for name, default in (("config", ""), ("workdir", ""), ("shard", "0/1")):
+        flags.DEFINE_string(name, default, "", flag_values=values)
+    command_line.parse_flags(values, argv, known_only=True)
+    require(values.config or values.help, "No config was given. Add --config=configs/tir.py for the demo.")
+    config = command_line.parse_config(values, argv) if values.config else None
+    if values.help or config is None:
+        print(__doc__, *(f"--{key}={values[key].value}" for key in values if key.startswith("config.")), sep="\n")
+        return
+    experiment, shard = to_experiment(config), Shard.parse(values.shard)
+    workdir = Path(values.workdir or default_workdir(experiment))
+    print(format_summary(experiment, run(experiment, workdir, shard=shard), workdir))
+
+
+if __name__ == "__main__":
+    command_line.exit_after(main)

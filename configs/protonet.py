@@ -1,0 +1,13 @@
+"""Frozen baseline: each query goes to the class whose mean support embedding is nearest.
+
+    python -m cdfsl_jax.main --config=configs/protonet.py
+
+The model and the episodes of the TIR demo. It takes under a minute on two cores, and scores about 80%.
+The preset :paper has those of configs/tir.py:paper.
+"""
+
+from cdfsl_jax.config import choose_preset, defaults
+
+
+def get_config(preset: str = "demo"):
+    return defaults("protonet", demo=choose_preset(preset, ("demo", "paper")) == "demo")
