@@ -27,5 +27,9 @@ def abridge(items: Iterable[object], limit: int = 5) -> str:
     return ", ".join(texts[:limit]) + rest
 
 
+def counted(number: int, one: str, many: str) -> str:
+    return f"{number:,} {one if number == 1 else many}"
+
+
 def first_line(error: BaseException) -> str:
     return (str(error).strip().splitlines() or [type(error).__name__])[0].rstrip(".")

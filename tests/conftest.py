@@ -1,9 +1,64 @@
+import http.server
 import os
+import threading
 from pathlib import Path
 
+import jax
 import pytest
+
+from tests import tiny_models
+from tests.helpers import write_classes
+
+jax.config.update("jax_num_cpu_devices", 4)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _isolated_caches(tmp_path_factory):
+    """Tests compile the same few programs again and again, here and in subprocesses."""
+    folder = str(tmp_path_factory.mktemp("compiled"))
+    jax.config.update("jax_compilation_cache_dir", folder)
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("JAX_COMPILATION_CACHE_DIR", folder)
+        patch.setenv("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.2")
+        patch.setenv("CDFSL_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
 
 
 @pytest.fixture(scope="session")
 def assets():
-    return Path(os.environ["CDFSL_TEST_ASSETS"])
+    """The reference vectors and data samples. Once the variable is set, a missing file is a failure."""
+    if not os.environ.get("CDFSL_TEST_ASSETS"):
+        pytest.skip("CDFSL_TEST_ASSETS is not set")
+    return Path(os.environ["CDFSL_TEST_ASSETS"]).resolve(strict=True)
+
+
+@pytest.fixture(scope="session")
+def models(tmp_path_factory):
+    """Folders of tiny random checkpoints, by family."""
+    return {family: tiny_models.write(tmp_path_factory.mktemp(family), family) for family in tiny_models.FAMILIES}
+
+
+@pytest.fixture(scope="session")
+def colours(tmp_path_factory):
+    """A `folder` data set of six classes that differ in colour. Tests must not change it."""
+    root = tmp_path_factory.mktemp("colours")
+    write_classes(root, dict.fromkeys(["red", "green", "deep_blue", "yellow", "grey", "pink"], 8))
+    return root
+
+
+@pytest.fixture
+def serve():
+    """Starts a request handler on loopback, and returns its address."""
+    servers = []
+
+    def start(handler):
+        quiet = type("Quiet", (handler,), {"log_message": lambda *arguments: None})
+        servers.append(http.server.ThreadingHTTPServer(("127.0.0.1", 0), quiet))
+        threading.Thread(target=servers[-1].serve_forever, args=(0.05,), daemon=True).start()
+        return f"http://127.0.0.1:{servers[-1].server_port}"
+
+    yield start
+    for server in servers:
+        server.shutdown()
+        server.server_close()

@@ -1,12 +1,14 @@
 """`csv`: a table of paths and labels."""
 
 import posixpath
+import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 
 from cdfsl_jax.data.listing import SPLIT_NAMES, Listing, Request
+from cdfsl_jax.data.locating import search
 from cdfsl_jax.data.matching import PathFinder
-from cdfsl_jax.data.scanning import composed, list_folder
+from cdfsl_jax.data.scanning import composed
 from cdfsl_jax.data.tables import read_table, unique_labels
 from cdfsl_jax.errors import InputError, abridge, require
 
@@ -17,12 +19,12 @@ _COLUMNS = {
 
 
 def list_csv(request: Request) -> Listing:
-    table = request.table or _only_table(request)
+    table = request.table or _find_table(request)
     labels = unique_labels(table, _rows(table))
     require(labels, f"{table} has no rows under its header. Add one for each image.")
     spellings: dict[str, str] = {}
     for label in sorted(set(labels.values())):
-        other = spellings.setdefault(" ".join(label.casefold().split()), label)
+        other = spellings.setdefault(_loosely(label), label)
         require(other == label, f"{table} has the labels {other!r} and {label!r}. Spell them alike, or rename one.")
     find = PathFinder(request.root, table)
     paths = {image: find(image) for image in labels}
@@ -34,7 +36,7 @@ def list_csv(request: Request) -> Listing:
     files: dict[str, list[str]] = {}
     for image, label in labels.items():
         files.setdefault(label, []).append(str(paths[image]))
-    return Listing(files)
+    return Listing(files, [] if request.table else [f"The labels are those of {table}."])
 
 
 def _rows(table: Path) -> Iterator[tuple[int, str, str]]:
@@ -44,11 +46,18 @@ def _rows(table: Path) -> Iterator[tuple[int, str, str]]:
         yield line, cells["path"] and posixpath.normpath(cells["path"].replace("\\", "/")), composed(cells["label"])
 
 
-def _only_table(request: Request) -> Path:
-    tables = [name for name in list_folder(request.root)[1] if name.lower().endswith((".csv", ".tsv"))]
-    chosen = [name for name in tables if Path(name).stem.lower() in SPLIT_NAMES[request.split]] or tables
-    require(
-        len(chosen) == 1,
-        f"{request.root} holds {abridge(tables) or 'no .csv file'}. Set data.root to the table of paths and labels.",
-    )
-    return request.root / chosen[0]
+def _loosely(label: str) -> str:
+    """Labels that differ only in case, spacing, character width or a full stop are more likely a slip than two."""
+    return " ".join(unicodedata.normalize("NFKC", label).casefold().replace("_", " ").rstrip(".").split())
+
+
+def _find_table(request: Request) -> Path:
+    def find(folder: Path, folders: list[str], files: list[str]) -> Path | None:
+        tables = [name for name in files if name.lower().endswith((".csv", ".tsv"))]
+        chosen = [name for name in tables if Path(name).stem.lower() in SPLIT_NAMES[request.split]] or tables
+        require(len(chosen) <= 1, f"{folder} holds {abridge(tables)}. Set data.table to the one with the labels.")
+        return folder / chosen[0] if chosen else None
+
+    if table := search(request.root, find, depth=0):
+        return table
+    raise InputError(f"There is no .csv file in {request.root}. Set data.table to the table of paths and labels.")

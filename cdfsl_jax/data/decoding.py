@@ -11,7 +11,7 @@ from cdfsl_jax.errors import InputError, first_line
 
 MAX_PIXELS = 120_000_000
 _TOO_LARGE = f"it has more than {MAX_PIXELS // 10**6} megapixels"
-_MAX_16_BIT = 65535
+_ZERO_IS_WHITE = 0
 
 
 def read_image(path: Path) -> Image.Image:
@@ -44,9 +44,13 @@ def decode_image(file: IO[bytes], name: str) -> Image.Image:
 def to_rgb(image: Image.Image) -> Image.Image:
     """Deep images are scaled from their full range, where Pillow would clip them. Transparency shows white."""
     if image.mode.startswith(("I", "F")):
-        values, white = np.asarray(image, np.float32), 1 if image.mode == "F" else _MAX_16_BIT
+        tiff_tags = getattr(image, "tag_v2", {})
+        bits = min(tiff_tags.get(TiffImagePlugin.BITSPERSAMPLE, (16,))[0], 16)
+        values, white = np.asarray(image, np.float32), 1 if image.mode == "F" else 2**bits - 1
         if not 0 <= values.min() <= values.max() <= white:
             raise ValueError(f"its values run from {values.min():g} to {values.max():g}, outside 0 to {white}")
+        if tiff_tags.get(TiffImagePlugin.PHOTOMETRIC_INTERPRETATION) == _ZERO_IS_WHITE:
+            values = white - values  # Pillow does this only for 8 bits.
         image = Image.fromarray(np.round(values * (255 / white)).astype(np.uint8))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))

@@ -8,7 +8,7 @@ import numpy as np
 
 from cdfsl_jax.data.dataset import Dataset
 from cdfsl_jax.data.views import VIEWS, augmented_views
-from cdfsl_jax.errors import abridge, require
+from cdfsl_jax.errors import abridge, counted, require
 
 MAX_EPISODES = 10_000_000
 
@@ -68,7 +68,7 @@ def usable_classes(dataset: Dataset, config: EpisodeConfig) -> Dataset:
     need = f"Each class needs {needed} images ({config.shot} support + {config.query} query)"
     require(
         len(sizes) >= config.way,
-        f"episodes.way is {config.way}, but the data has {len(sizes)} {'class' if len(sizes) == 1 else 'classes'} "
+        f"episodes.way is {config.way}, but the data has {counted(len(sizes), 'class', 'classes')} "
         f"({abridge(dataset.class_names)}). Lower episodes.way, or check that data.root is the right folder.",
     )
     enough_remain = len(sizes) - len(small) >= config.way

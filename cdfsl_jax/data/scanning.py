@@ -32,16 +32,16 @@ def list_folder(folder: str | Path) -> tuple[list[str], list[str]]:
     return sorted(folders, key=composed), sorted(files, key=composed)
 
 
-def images_under(root: Path, relative: str = ".", _ancestors: tuple[str, ...] = ()) -> Iterator[str]:
-    """The images at any depth of `root / relative`, as paths from the root. Links are followed, except in circles."""
-    real = os.path.realpath(root / relative)
-    if real in _ancestors:
+def images_under(root: Path, relative: str = ".") -> Iterator[str]:
+    """The images at any depth of `root / relative`, as paths from the root. Links are followed, unless they lead up."""
+    folder = root / relative
+    if folder.is_symlink() and any(map(folder.samefile, folder.parents)):
         return
-    folders, files = list_folder(real)
+    folders, files = list_folder(folder)
     prefix = "" if relative == "." else f"{relative}/"
     yield from (prefix + name for name in files if is_image(name))
     for name in folders:
-        yield from images_under(root, prefix + name, (*_ancestors, real))
+        yield from images_under(root, prefix + name)
 
 
 def class_folders(root: Path, folder: Path, names: Iterable[str]) -> dict[str, list[str]]:

@@ -4,15 +4,18 @@ import csv
 import io
 import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from cdfsl_jax.data.locating import letters
-from cdfsl_jax.errors import InputError, abridge, first_line, require
+from cdfsl_jax.errors import InputError, abridge, require
 
 MAX_TABLE_BYTES = 1 << 30
 _SEPARATORS = ",;\t|"
 _MAX_ROWS_ABOVE_HEADER = 50
+# A last line of our own. A quote that never closes swallows it, and so shows that it swallowed rows too.
+_END = "\0end\0"
 
 Columns = Mapping[str, Sequence[str]]
 """The columns to read, each with the other headings that it may have."""
@@ -27,6 +30,9 @@ class Row(NamedTuple):
 
 def read_text(path: Path) -> str:
     require(path.stat().st_size <= MAX_TABLE_BYTES, f"{path} is larger than 1 GiB. Use a shorter table.")
+    require(
+        path.suffix.lower() not in (".xlsx", ".xls", ".ods", ".numbers"), f"{path} is a workbook. Save it as CSV UTF-8."
+    )
     try:
         return path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError as error:
@@ -37,11 +43,12 @@ def read_table(path: Path, *layouts: Columns) -> Iterator[Row]:
     """The rows under the first line that has all the columns of one of the layouts. Blank rows are left out."""
     text = read_text(path)
     for separator in _SEPARATORS:
-        rows = _rows(path, text, separator)
-        for _, header in itertools.islice(rows, _MAX_ROWS_ABOVE_HEADER):
-            for layout in layouts:
-                if places := _places(path, header, layout):
-                    return _select(path, rows, header, places)
+        reader = csv.reader(io.StringIO(f"{text}\n{_END}"), delimiter=separator, skipinitialspace=True)
+        with suppress(csv.Error):  # Under the wrong separator, quotes can mean anything.
+            for header in map(_trimmed, itertools.islice(reader, _MAX_ROWS_ABOVE_HEADER)):
+                for layout in layouts:
+                    if places := _places(path, header, layout):
+                        return _body(path, reader, header, places)
     wanted = " or ".join(", ".join(layout) for layout in layouts)
     raise InputError(
         f"{path} has no header row with the columns {wanted}. Add one, or check that it is the right file."
@@ -61,15 +68,11 @@ def unique_labels(path: Path, rows: Iterable[tuple[int, str, str]]) -> dict[str,
     return labels
 
 
-def _rows(path: Path, text: str, separator: str) -> Iterator[tuple[int, list[str]]]:
-    reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
-    try:
-        for row in reader:
-            cells = [cell.strip() for cell in row]
-            if any(cells):
-                yield reader.line_num, cells
-    except csv.Error as error:
-        raise InputError(f"Line {reader.line_num} of {path}: {first_line(error)}. Look for a stray quote.") from error
+def _trimmed(row: list[str]) -> list[str]:
+    cells = [cell.strip() for cell in row]
+    while cells and not cells[-1]:
+        cells.pop()
+    return cells
 
 
 def _places(path: Path, header: list[str], layout: Columns) -> dict[str, int] | None:
@@ -87,14 +90,16 @@ def _places(path: Path, header: list[str], layout: Columns) -> dict[str, int] | 
     return {column: places[0] for column, places in matches.items()}
 
 
-def _select(
-    path: Path, rows: Iterable[tuple[int, list[str]]], header: list[str], places: dict[str, int]
-) -> Iterator[Row]:
-    for line, cells in rows:
-        if cells == header:  # Files that were joined repeat it.
-            continue
-        chosen = {column: cells[i] if i < len(cells) else "" for column, i in places.items()}
-        # A quote that never closes swallows the rows after it.
-        if any("\n" in cell for cell in chosen.values()):
-            raise InputError(f"A cell that ends on line {line} of {path} spans lines. Look for a stray quote.")
-        yield Row(line, chosen, any(cells[len(header) :]))
+def _body(path: Path, reader: Any, header: list[str], places: dict[str, int]) -> Iterator[Row]:
+    line = reader.line_num + 1
+    with suppress(csv.Error):
+        for cells in map(_trimmed, reader):
+            if cells == [_END]:
+                return
+            chosen = {column: cells[i] if i < len(cells) else "" for column, i in places.items()}
+            if any("\n" in cell for cell in chosen.values()) or (cells and cells[-1].endswith(_END)):
+                break
+            if cells and cells != header:  # Files that were joined repeat the header.
+                yield Row(line, chosen, len(cells) > len(header))
+            line = reader.line_num + 1
+    raise InputError(f"A cell in line {line} of {path} runs on into later lines. Look for a stray quote.")

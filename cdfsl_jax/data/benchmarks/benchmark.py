@@ -11,7 +11,7 @@ from cdfsl_jax.data.file_lists import LIST_NAMES, place_list, read_list
 from cdfsl_jax.data.listing import Listing, Request
 from cdfsl_jax.data.locating import NotFoundError, letters
 from cdfsl_jax.data.scanning import list_folder
-from cdfsl_jax.errors import InputError, abridge, require
+from cdfsl_jax.errors import InputError, abridge, counted, require
 
 _LIST_LEVELS = 2
 
@@ -21,7 +21,9 @@ class Size(NamedTuple):
     images: int | None = None
 
     def __str__(self) -> str:
-        return f"{self.classes} classes" + ("" if self.images is None else f" and {self.images:,} images")
+        return counted(self.classes, "class", "classes") + (
+            "" if self.images is None else f" and {self.images:,} images"
+        )
 
 
 @dataclass(frozen=True)

@@ -40,8 +40,8 @@ def _label(table: Path, row: Row) -> str:
         raise InputError(
             f"Line {row.line} of {table} has dx {cells['dx']!r}, not one of {', '.join(_CLASSES)}. Correct it."
         )
-    ones = [code for code in _CLASSES if re.fullmatch(r"1([.,]0*)?|true", cells[code].lower())]
-    zeros = [code for code in _CLASSES if re.fullmatch(r"0([.,]0*)?|false|", cells[code].lower())]
+    ones = [code for code in _CLASSES if re.fullmatch(r"1([.,]0*)?(e[+-]?0+)?|true", cells[code].lower())]
+    zeros = [code for code in _CLASSES if re.fullmatch(r"0([.,]0*)?(e[+-]?0+)?|false|", cells[code].lower())]
     if len(ones) == 1 and len(zeros) == len(_CLASSES) - 1 and not row.overflows:
         return ones[0]
     raise InputError(f"Line {row.line} of {table} must have a 1 for one diagnosis and 0 for the rest. Correct it.")

@@ -1,0 +1,38 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import cdfsl_jax as cdfsl
+from cdfsl_jax.config import load_config, to_experiment
+from cdfsl_jax.engine.protocol import protocol_differences
+
+
+def differences(experiment, images=27_000, image_size=224):
+    dataset = cdfsl.Dataset(tuple("abcdefghij"), np.arange(images) % 10, ("",) * images, load=None)
+    return {d["key"]: (d["run"], d["paper"]) for d in protocol_differences(experiment, dataset, image_size)}
+
+
+@pytest.mark.parametrize("preset", ["paper", "paper_1shot"])
+def test_the_paper_presets_do_not_differ(preset):
+    assert differences(to_experiment(load_config(f"configs/tir.py:{preset}"))) == {}
+
+
+def test_the_same_protocol_in_other_words_does_not_differ():
+    recipe = cdfsl.Finetune(adapters="lora_vision, coop,lora_text", logit_scale=4.0)
+    assert differences(cdfsl.Experiment(method=recipe, seed=3, execution=cdfsl.ExecutionConfig(microbatch=2))) == {}
+
+
+def test_every_change_is_named():
+    paper = cdfsl.Experiment()
+    changed = replace(paper, method=cdfsl.Finetune(sink="none", lora=cdfsl.LoraConfig(rank=2)))
+    changed = replace(changed, episodes=cdfsl.EpisodeConfig(shot=1, dirichlet=2.0), data=cdfsl.DataConfig(view="crop"))
+    assert differences(changed, images=2000, image_size=112) == {
+        "data (images)": (2000, 27_000),
+        "data.view": ("crop", "resize"),
+        "episodes.count": (400, 800),
+        "episodes.dirichlet": (2.0, 0.0),
+        "method.lora.rank": (2, 16),
+        "method.sink": ("none", "tir"),
+        "model.image_size": (112, 224),
+    }

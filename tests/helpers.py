@@ -1,0 +1,79 @@
+import os
+import subprocess
+import sys
+import zlib
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+import cdfsl_jax as cdfsl
+
+REPOSITORY = Path(__file__).parent.parent
+MAIN = [sys.executable, "-m", "cdfsl_jax.main"]
+
+
+def write_image(path, colour=(128, 128, 128)):
+    """A noisy square of one colour, which is the same wherever a file of this name and colour is written."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    noise = np.random.default_rng(zlib.crc32(path.name.encode())).normal(0, 25, (12, 12, 3))
+    Image.fromarray((np.array(colour) + noise).clip(0, 255).astype(np.uint8)).save(path)
+
+
+def write_classes(root, counts, suffix=".png"):
+    for name, count in counts.items():
+        colour = np.random.default_rng(zlib.crc32(name.encode())).integers(0, 256, 3)
+        for number in range(count):
+            write_image(root / name / f"{name}_{number}{suffix}", colour)
+
+
+def touch(root, paths):
+    """Empty files, for tests of listing that decode nothing."""
+    paths = [root / path for path in paths]
+    for folder in {path.parent for path in paths}:
+        folder.mkdir(parents=True, exist_ok=True)
+    for path in paths:
+        path.touch()
+
+
+def load(name, root, **options):
+    return cdfsl.load_dataset(cdfsl.DataConfig(name, root, **options))
+
+
+def contents(dataset):
+    """Each class's file names, in the order that decides the episodes."""
+    return [
+        (name, [dataset.ids[i].rpartition("/")[2] for i in members])
+        for name, members in zip(dataset.class_names, dataset.members, strict=True)
+    ]
+
+
+def small_experiment(method, model, root, count=2, **execution):
+    return cdfsl.Experiment(
+        method=method,
+        model=cdfsl.ModelConfig(model),
+        data=cdfsl.DataConfig("folder", root),
+        episodes=cdfsl.EpisodeConfig(count=count, way=3, shot=2, query=3),
+        execution=cdfsl.ExecutionConfig(**{"devices": 1, **execution}),
+    )
+
+
+def small_flags(model, root, count=2):
+    settings = {"model.name": model, "model.image_size": 0, "data.name": "folder", "data.root": root}
+    settings |= {"episodes.count": count, "episodes.way": 3, "episodes.shot": 2, "episodes.query": 3}
+    return [f"--config.{key}={value}" for key, value in settings.items()]
+
+
+def episodes_in(workdir):
+    return sorted(cdfsl.read_episodes(workdir), key=lambda record: record["episode"])
+
+
+def command(arguments, cwd=None, **environment):
+    return subprocess.run(
+        [str(argument) for argument in arguments],
+        cwd=cwd,
+        env=os.environ | environment,
+        capture_output=True,
+        text=True,
+        check=False,
+    )

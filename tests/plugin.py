@@ -1,0 +1,40 @@
+"""A method, a data set and a model from outside the library."""
+
+import os
+import time
+from dataclasses import dataclass, replace
+
+import jax
+import jax.numpy as jnp
+
+import cdfsl_jax as cdfsl
+
+
+@dataclass(frozen=True)
+class MeanColour:
+    """Compares mean colours, so that it compiles at once. Its loss is NaN wherever `poisoned` is a class."""
+
+    poisoned: str = ""
+
+    def build(self, setting):
+        def predict(frozen, state, task, queries):
+            prototypes = jax.nn.one_hot(task.labels, setting.way, axis=0) @ task.support / setting.shot
+            return -jnp.square(queries[:, None] - prototypes).sum(axis=-1)
+
+        return cdfsl.Method(
+            encode=lambda frozen, images: images.mean(axis=(1, 2)) / 255,
+            step=lambda frozen, state, task, key: (state, jnp.where(task.classes.any(), jnp.nan, 1.0)),
+            steps=3,
+            predict=predict,
+            class_inputs=jnp.array([name == self.poisoned for name in setting.class_names]),
+        )
+
+
+def slow_folder(config):
+    """Leaves a test the time to kill the run."""
+    dataset = cdfsl.load_dataset(replace(config, name="folder"))
+    return replace(dataset, load=lambda index: time.sleep(0.003) or dataset.load(index))
+
+
+def model_from_environment(config):
+    return cdfsl.load_backbone(replace(config, name=os.environ["TINY_MODEL"]))
