@@ -25,6 +25,14 @@ def _isolated_caches(tmp_path_factory):
         yield
 
 
+@pytest.fixture(autouse=True)
+def _quick_compilation(request, monkeypatch):
+    """On tiny models, optimising takes far longer than running. The slow tests compile as users do."""
+    is_quick = not request.node.get_closest_marker("slow")
+    jax.config.update("jax_disable_most_optimizations", is_quick)
+    monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", str(is_quick))
+
+
 @pytest.fixture(scope="session")
 def assets():
     """The reference vectors and data samples. Once the variable is set, a missing file is a failure."""

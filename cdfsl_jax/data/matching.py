@@ -1,17 +1,19 @@
 """Matches the images that a table names, perhaps by another machine's paths, to the files that are here."""
 
+import itertools
 import os
-from collections.abc import Callable, Collection
+import posixpath
+from collections.abc import Callable, Collection, Iterable
 from functools import cache, cached_property
 from pathlib import Path
 
-from cdfsl_jax.data.scanning import composed, images_under, is_image, list_folder
-from cdfsl_jax.errors import abridge, require
+from cdfsl_jax.data.scanning import composed, images_under, is_image, join, list_folder, walk
+from cdfsl_jax.errors import InputError, abridge
 
 
 def stem(path: str) -> str:
     """A file's name without its folders, image suffix and letter case."""
-    name = composed(path.replace("\\", "/").rpartition("/")[2]).casefold()
+    name = _folded(path.replace("\\", "/").rpartition("/")[2])
     return name.rpartition(".")[0] if is_image(name) else name
 
 
@@ -23,65 +25,93 @@ def finder_by_stem(root: Path, start: Path, wanted: Collection[str]) -> Callable
     stems = set(map(stem, wanted))
     found: dict[str, str] = {}
     for folder in [*(f for f in (start, *start.parents) if root in f.parents), root]:
-        paths = sorted(images_under(root, folder.relative_to(root).as_posix()), key=lambda path: path.count("/"))
-        # Some downloads hold every image twice. The shallowest copy is written last, and stays.
-        if found := {key: path for path in reversed(paths) if (key := stem(path)) in stems}:
+        paths = [path for path in images_under(root, folder.relative_to(root).as_posix()) if stem(path) in stems]
+        for path in sorted(paths, key=lambda path: path.count("/")):
+            found.setdefault(stem(path), path)  # Some downloads hold every image twice.
+        if found:
             break
     return lambda image: found.get(stem(image))
 
 
 class PathFinder:
-    """For tables of paths, where `cat/1.jpg` and `dog/1.jpg` must never be mistaken for each other."""
+    """For tables of paths, where `train/cat/1.jpg` must never stand in for a missing `test/cat/1.jpg`.
+
+    So a listed folder is matched first, and the file is looked for only there.
+    """
 
     def __init__(self, root: Path, table: Path) -> None:
         self._root, self._table = root, table
-        self._folder_here = cache(self._find_folder)
+        self._images_for = cache(self._find_images)
         self._claimed: dict[str, str] = {}
 
     def __call__(self, listed: str) -> str | None:
         """The path from the root. `listed` has forward slashes."""
         folder, _, name = listed.rpartition("/")
-        prefix, names = self._folder_here(folder)
-        path = prefix + name if name in names else self._by_ending(listed)
-        if path:
-            first = self._claimed.setdefault(path, listed)
-            require(first == listed, f"{first} and {listed} in {self._table} both match {path}. Correct the paths.")
-        return path
+        paths = _called(name, self._images_for(folder)) or ([] if folder else _called(name, self._all_images))
+        if not paths:
+            return None
+        if len(paths) > 1:
+            raise InputError(f"{listed} in {self._table} could be any of {abridge(paths, 3)}. Give its whole path.")
+        first = self._claimed.setdefault(paths[0], listed)
+        if first != listed:
+            raise InputError(f"{first} and {listed} in {self._table} both match {paths[0]}. Correct the paths.")
+        return paths[0]
 
-    def _find_folder(self, folder: str) -> tuple[str, set[str]]:
-        """The folder just as the table gives it, if that exists. It spares a scan of everything under the root."""
+    def _find_images(self, listed_folder: str) -> dict[str, list[str]]:
+        return _by_stem(
+            join(folder, name)
+            for folder in self._find_folders(listed_folder)
+            for name in list_folder(self._root / folder)[1]
+            if is_image(name)
+        )
+
+    def _find_folders(self, listed: str) -> list[str]:
+        """The folder as it is listed; or else those whose paths end most like it; or else the root."""
         for base in (self._root, self._table.parent):
-            if os.path.isdir(base / folder):  # noqa: PTH112 (Path.is_dir raises for another user's home)
-                prefix = Path(os.path.relpath(base / folder, self._root)).as_posix()
-                return "" if prefix == "." else f"{prefix}/", set(list_folder(base / folder)[1])
-        return "", set()
-
-    def _by_ending(self, listed: str) -> str | None:
-        """The file whose path ends most like the listed one. Its folder must match too, unless that is the root."""
-        *folders, name = _parts(listed)
-        key = stem(name)
-        candidates = (folders and self._index.get((folders[-1], key))) or [
-            path for path in self._index.get(("", key), []) if not folders or "/" not in path
-        ]
-        scores = {
-            path: len(os.path.commonprefix([folders[::-1], _parts(f"{self._root.as_posix()}/{path}")[-2::-1]]))  # noqa: RUF071
-            for path in candidates
-            if not is_image(name) or _parts(path)[-1] == name
+            # Path.is_dir would raise for a folder in another user's home.
+            if os.path.isdir(base / listed) and any(map(is_image, list_folder(base / listed)[1])):  # noqa: PTH112
+                return [Path(os.path.relpath(base / listed, self._root)).as_posix()]
+        if not listed:
+            return ["."]
+        wanted = _from_the_end(listed)
+        likeness = {
+            folder: len(list(itertools.takewhile(bool, map(str.__eq__, wanted, parts))))
+            for folder, parts in self._folders_by_name.get(wanted[0], [])
         }
-        best = [path for path, score in scores.items() if score == max(scores.values())]
-        require(len(best) <= 1, f"{listed} in {self._table} could be any of {abridge(best, 3)}. Give its folder too.")
-        return best[0] if best else None
+        best = max(likeness.values(), default=0)
+        return [folder for folder in likeness if likeness[folder] == best] or ["."]
 
     @cached_property
-    def _index(self) -> dict[tuple[str, str], list[str]]:
-        """Images by their folder's name and their stem, and under an empty name by their stem alone."""
-        index: dict[tuple[str, str], list[str]] = {}
-        for path in images_under(self._root):
-            *_, folder, name = _parts(f"{self._root.name}/{path}")
-            for key in {(folder, stem(name)), ("", stem(name))}:
-                index.setdefault(key, []).append(path)
-        return index
+    def _folders_by_name(self) -> dict[str, list[tuple[str, list[str]]]]:
+        folders: dict[str, list[tuple[str, list[str]]]] = {}
+        for folder, images in walk(self._root):
+            if images:
+                parts = _from_the_end(posixpath.normpath(f"{self._root.as_posix()}/{folder}"))
+                folders.setdefault(parts[0], []).append((folder, parts))
+        return folders
+
+    @cached_property
+    def _all_images(self) -> dict[str, list[str]]:
+        return _by_stem(images_under(self._root))
 
 
-def _parts(path: str) -> list[str]:
-    return composed(path).casefold().split("/")
+def _by_stem(paths: Iterable[str]) -> dict[str, list[str]]:
+    index: dict[str, list[str]] = {}
+    for path in paths:
+        index.setdefault(stem(path), []).append(path)
+    return index
+
+
+def _called(name: str, index: dict[str, list[str]]) -> list[str]:
+    """The files of exactly that name; or else in another letter case, or with any suffix if the name has none."""
+    paths = index.get(stem(name), [])
+    exact = [path for path in paths if path.rpartition("/")[2] == name]
+    return exact or [path for path in paths if not is_image(name) or _from_the_end(path)[0] == _folded(name)]
+
+
+def _from_the_end(path: str) -> list[str]:
+    return _folded(path).split("/")[::-1]
+
+
+def _folded(name: str) -> str:
+    return composed(name).casefold()

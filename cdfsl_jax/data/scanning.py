@@ -32,16 +32,24 @@ def list_folder(folder: str | Path) -> tuple[list[str], list[str]]:
     return sorted(folders, key=composed), sorted(files, key=composed)
 
 
-def images_under(root: Path, relative: str = ".") -> Iterator[str]:
-    """The images at any depth of `root / relative`, as paths from the root. Links are followed, unless they lead up."""
+def walk(root: Path, relative: str = ".") -> Iterator[tuple[str, list[str]]]:
+    """Each folder from `root / relative` down, with the names of its images. Follows links that do not lead up."""
     folder = root / relative
     if folder.is_symlink() and any(map(folder.samefile, folder.parents)):
         return
     folders, files = list_folder(folder)
-    prefix = "" if relative == "." else f"{relative}/"
-    yield from (prefix + name for name in files if is_image(name))
+    yield relative, list(filter(is_image, files))
     for name in folders:
-        yield from images_under(root, prefix + name)
+        yield from walk(root, join(relative, name))
+
+
+def images_under(root: Path, relative: str = ".") -> Iterator[str]:
+    """The images at any depth of `root / relative`, as paths from the root."""
+    return (join(folder, name) for folder, names in walk(root, relative) for name in names)
+
+
+def join(folder: str, name: str) -> str:
+    return name if folder == "." else f"{folder}/{name}"
 
 
 def class_folders(root: Path, folder: Path, names: Iterable[str]) -> dict[str, list[str]]:

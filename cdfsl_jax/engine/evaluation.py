@@ -12,12 +12,10 @@ from cdfsl_jax.data.episodes import Episode, load_images, sample_episode
 from cdfsl_jax.engine.episode_log import Record
 from cdfsl_jax.engine.executor import EpisodeInput, Executor, Layout, Outcome
 from cdfsl_jax.engine.experiment import Experiment
-from cdfsl_jax.engine.prefetch import prefetch
+from cdfsl_jax.engine.prefetch import THREADS, prefetch
 from cdfsl_jax.engine.results import episode_record
 from cdfsl_jax.errors import InputError
 from cdfsl_jax.methods.method import Method
-
-_MIN_EPISODES_AHEAD = 4
 
 
 def evaluate(
@@ -39,7 +37,7 @@ def evaluate(
 
     executor = Executor(method, layout, experiment.seed)
     started = time.perf_counter()
-    with closing(prefetch(load, numbers, max(layout.batch_size, _MIN_EPISODES_AHEAD))) as loaded:
+    with closing(prefetch(load, numbers, max(layout.batch_size, THREADS))) as loaded:
         while batch := list(itertools.islice(loaded, layout.batch_size)):
             episodes, inputs = zip(*batch, strict=True)
             outcomes = executor.run(inputs, lambda: on_step(len(batch)))

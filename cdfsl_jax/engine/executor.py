@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import einops
@@ -68,19 +69,19 @@ class Executor:
         self._method, self._layout, self._seed = method, layout, seed
         self._mesh = Mesh(np.array(layout.devices), (_AXIS,))
         self._frozen = jax.device_put(method.frozen, NamedSharding(self._mesh, PartitionSpec()))
-        self._start = self._over_episodes(self._start_episode, (None, 0))
-        self._step = self._over_episodes(self._step_episode, (None, 0, 0, 0, None), donate=(1,))
-        self._predict = self._over_episodes(self._predict_episode, (None, 0, 0, 0))
+        self._start = self._over_episodes(self._start_episode, (0,))
+        self._step = self._over_episodes(self._step_episode, (0, 0, 0, None), donate=(1,))
+        self._predict = self._over_episodes(self._predict_episode, (0, 0, 0))
 
     def run(self, episodes: Sequence[EpisodeInput], on_step: Callable[[], object] = lambda: None) -> list[Outcome]:
         """Runs up to `layout.batch_size` episodes. A short batch is filled up, so that nothing compiles again."""
         batch = self._stack([*episodes, *[episodes[-1]] * (self._layout.batch_size - len(episodes))])
-        state, task, queries = self._start(self._frozen, batch)
-        before = after = self._predict(self._frozen, state, task, queries)
+        state, task, queries = self._start(batch)
+        before = after = self._predict(state, task, queries)
         losses: list[jax.Array] = []
         # A Python loop: it lets progress show, and some gradients are far slower inside a scan.
         for step in range(self._method.steps):
-            state, loss = self._step(self._frozen, state, task, batch.number, np.int32(step))
+            state, loss = self._step(state, task, batch.number, np.int32(step))
             losses.append(loss)
             # Waiting for the step before this one keeps the devices busy.
             if step:
@@ -88,15 +89,24 @@ class Executor:
                     break
                 on_step()
         if losses:
-            after = self._predict(self._frozen, state, task, queries)
+            after = self._predict(state, task, queries)
         by_step = np.stack(jax.device_get(losses), axis=-1) if losses else np.zeros((*batch.number.shape, 0))
         flat = [np.concatenate(np.asarray(part)) for part in (after, before, by_step)]
         return [Outcome(*(part[i] for part in flat)) for i in range(len(episodes))]
 
     def _over_episodes(self, function: Any, axes: tuple[int | None, ...], donate: tuple[int, ...] = ()) -> Any:
-        return jax.pmap(
-            jax.vmap(function, axes), _AXIS, in_axes=axes, devices=self._layout.devices, donate_argnums=donate
+        """Maps `function(frozen, *arguments)`, and supplies the frozen arrays."""
+        over_episodes = jax.vmap(function, (None, *axes))
+        # The list keeps jax 0.10's pmap off a shortcut that gives axes to the wrong arrays when the arguments happen
+        # to hold as many arrays as there are arguments.
+        over_devices = jax.pmap(
+            lambda listed, *arguments: over_episodes(*listed, *arguments),
+            _AXIS,
+            in_axes=([None], *axes),
+            devices=self._layout.devices,
+            donate_argnums=donate,
         )
+        return partial(over_devices, [self._frozen])
 
     def _stack(self, episodes: list[EpisodeInput]) -> Any:
         def rows_of(classes: np.ndarray) -> Any:

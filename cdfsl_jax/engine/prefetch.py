@@ -10,12 +10,12 @@ from typing import TypeVar
 Item = TypeVar("Item")
 Loaded = TypeVar("Loaded")
 
-_MAX_THREADS = 16
+THREADS = min(os.cpu_count() or 1, 16)
 
 
 def prefetch(load: Callable[[Item], Loaded], items: Iterable[Item], ahead: int) -> Generator[Loaded, None, None]:
     """`map(load, items)`, at most `ahead` items early. An item's error is raised only when its turn comes."""
-    pool = ThreadPoolExecutor(min(ahead, os.cpu_count() or 1, _MAX_THREADS))
+    pool = ThreadPoolExecutor(THREADS)
     try:
         submitted = (pool.submit(load, item) for item in items)
         waiting = deque(itertools.islice(submitted, ahead))

@@ -116,6 +116,8 @@ class Workdir:
             results = summarize()
             if results["episodes"]:
                 _write_json(self.path / "results.json", results)
+            else:  # One that is here describes episodes that have since been deleted.
+                (self.path / "results.json").unlink(missing_ok=True)
         return results
 
     def _lock(self, name: str) -> filelock.BaseFileLock:

@@ -48,6 +48,14 @@ def test_a_table_apart_from_its_images(root, tmp_path):
     assert_is_clean(load("csv", root, table=save(tmp_path / "tables/mine.csv", rows())))
 
 
+@pytest.mark.parametrize("prefix", ["", "/elsewhere/"])
+def test_a_missing_image_is_never_taken_from_another_split(tmp_path, prefix):
+    touch(tmp_path, ["train/cat/1.jpg", "train/cat/2.jpg", "test/cat/1.jpg"])
+    save(tmp_path / "labels.csv", [["path", "label"], *([f"{prefix}test/cat/{i}.jpg", "cat"] for i in (1, 2))])
+    with pytest.raises(InputError, match=f"not under .*: {prefix}test/cat/2.jpg\\. "):
+        load("csv", tmp_path)
+
+
 def test_a_root_above_the_table(root, tmp_path):
     save(root / "labels.csv", rows())
     assert load("csv", tmp_path).ids == tuple(f"data/{path}" for path in PATHS)
