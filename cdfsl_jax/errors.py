@@ -23,7 +23,7 @@ def require_choice(key: str, value: str, choices: Collection[str]) -> None:
 def abridge(items: Iterable[object], limit: int = 5) -> str:
     """The first few items, so that a message stays a line or two long."""
     texts = [str(item) for item in items]
-    rest = f" and {len(texts) - limit} more" if len(texts) > limit else ""
+    rest = f" and {len(texts) - limit:,} more" if len(texts) > limit else ""
     return ", ".join(texts[:limit]) + rest
 
 

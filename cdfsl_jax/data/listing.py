@@ -60,7 +60,7 @@ def from_labels(table: Path, labels: Mapping[str, str], find: Callable[[str], st
     require(
         files,
         f"{table} lists {len(labels):,} images in {len(set(labels.values()))} classes, but none is under {root} "
-        f"(such as {abridge(missing, 1)}). Unpack the images there, or set data.root to their folder and data.table "
+        f"(such as {missing[0]}). Unpack the images there, or set data.root to their folder and data.table "
         "to that file.",
     )
     warning = f"{len(missing):,} of the {len(labels):,} images in {table.name} are not here: {abridge(missing, 2)}."

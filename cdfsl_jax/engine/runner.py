@@ -45,10 +45,8 @@ def run(
     dataset = usable_classes(load_dataset(experiment.data), experiment.episodes)
     attempt = _Attempt(experiment, dataset, directory, shard or Shard(), started)
     stored = directory.stored_config({"data": attempt.data})
-    logger.info("Work directory: %s", directory.path)
-    for warning in dataset.warnings:
-        logger.warning("Warning: %s", warning)
     if stored and not attempt.pending(attempt.finished()):
+        attempt.announce(stored["inputs"]["image_size"])
         logger.info("There are no episodes left to run.")
         with directory.claim(attempt.shard, stored["inputs"], environment=None):
             return attempt.update_results(stored["inputs"]["image_size"])
@@ -83,8 +81,6 @@ class _Attempt:
         backbone = load_backbone(experiment.model)
         size = backbone.image_size
         layout = plan_layout(experiment.execution, max(len(self.pending(self.finished())), 1), size)
-        if differences := protocol_differences(experiment, self.dataset, size):
-            logger.info("Not the paper's protocol; it differs in %s.", abridge(d["key"] for d in differences))
         logger.info("Loading %s ...", backbone.name)
         method = experiment.method.build(
             Setting(backbone, self.dataset.class_names, episodes.way, episodes.shot, layout.microbatch)
@@ -98,6 +94,7 @@ class _Attempt:
         }
         environment = describe_environment(layout, experiment.model.resolved_dtype())
         with self.directory.claim(self.shard, inputs, environment) as log:
+            self.announce(size)
             finished = self.finished()  # Read again, now that nobody else writes this shard.
             pending = self.pending(finished)
             if finished:
@@ -111,6 +108,13 @@ class _Attempt:
             finally:
                 results = self.update_results(size)
         return results
+
+    def announce(self, image_size: int) -> None:
+        logger.info("Work directory: %s", self.directory.path)
+        for warning in self.dataset.warnings:
+            logger.warning("Warning: %s", warning)
+        if differences := protocol_differences(self.experiment, self.dataset, image_size):
+            logger.info("Not the paper's protocol; it differs in %s.", abridge(d["key"] for d in differences))
 
     def update_results(self, image_size: int) -> dict[str, Any]:
         differences = protocol_differences(self.experiment, self.dataset, image_size)

@@ -44,8 +44,9 @@ class ModelFiles:
                 f"model.name {self.name!r} is neither a folder nor a hub name such as google/siglip2-base-patch16-224."
             ) from error
         except Exception as error:  # The hub client passes on its HTTP library's own exceptions.
+            cause = first_line(error.__cause__ or error)[:120]
             raise InputError(
-                f"Cannot fetch {filename} of model {self.name} from the Hugging Face hub ({first_line(error)[:120]}). "
+                f"Cannot fetch {filename} of model {self.name} from the Hugging Face hub ({cause}). "
                 "Check the name and the connection, or set model.name to a folder that holds the model."
             ) from error
 
