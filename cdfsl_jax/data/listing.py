@@ -9,7 +9,7 @@ import numpy as np
 from cdfsl_jax.data.dataset import Dataset
 from cdfsl_jax.data.decoding import read_image
 from cdfsl_jax.data.scanning import by_file_name, composed
-from cdfsl_jax.errors import abridge, require
+from cdfsl_jax.errors import InputError, abridge, require
 
 # The names that people give to each split's folder, table or list.
 SPLIT_NAMES = {
@@ -57,11 +57,11 @@ def from_labels(table: Path, labels: Mapping[str, str], find: Callable[[str], st
         else:
             missing.append(image)
     require(labels, f"{table} lists no images that belong to this data set and split. Check data.name and data.split.")
-    require(
-        files,
-        f"{table} lists {len(labels):,} images in {len(set(labels.values()))} classes, but none is under {root} "
-        f"(such as {missing[0]}). Unpack the images there, or set data.root to their folder and data.table "
-        "to that file.",
-    )
+    if not files:
+        raise InputError(
+            f"{table} lists {len(labels):,} images in {len(set(labels.values()))} classes, but none is under {root} "
+            f"(such as {missing[0]}). Unpack the images there, or set data.root to their folder and data.table "
+            "to that file."
+        )
     warning = f"{len(missing):,} of the {len(labels):,} images in {table.name} are not here: {abridge(missing, 2)}."
     return Listing(files, [warning] if missing else [])

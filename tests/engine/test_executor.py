@@ -104,3 +104,15 @@ def test_a_layout_is_no_larger_than_the_work():
     assert [plan_layout(config, count, 224).batch_size for count in (1, 3, 5, 100)] == [1, 3, 8, 32]
     with pytest.raises(cdfsl.InputError, match="this machine has 4"):
         plan_layout(cdfsl.ExecutionConfig(devices=5), 10, 224)
+
+
+def test_a_state_may_start_as_the_task_or_the_frozen_arrays_though_steps_donate_it():
+    method = cdfsl.Method(
+        frozen=jnp.ones(()),
+        init=lambda frozen, task, key: (frozen, task.labels),
+        step=lambda frozen, state, task, key: ((state[0] + frozen, state[1] + task.labels), state[0] + state[1].sum()),
+        steps=3,
+        predict=lambda frozen, state, task, queries: jnp.zeros((len(queries), 3)),
+    )
+    executor = Executor(method, layout(1, 1), seed=0)
+    assert [executor.run([episode(number)])[0].losses.tolist() for number in (0, 1)] == [[7, 14, 21]] * 2
