@@ -12,7 +12,7 @@ from tests.helpers import REPOSITORY, small_experiment
 def first_example(page, folder):
     path = folder / "example.py"
     path.write_text(re.search(r"```python\n(.*?)```", (REPOSITORY / page).read_text(), re.DOTALL)[1])
-    return path
+    return str(path)
 
 
 def test_the_example_method_runs(models, colours, tmp_path):
@@ -21,7 +21,7 @@ def test_the_example_method_runs(models, colours, tmp_path):
 
 
 def test_the_example_config_loads(tmp_path):
-    assert to_experiment(load_config(str(first_example("docs/running.md", tmp_path)))).method.adapters == "lora_vision"
+    assert to_experiment(load_config(first_example("docs/running.md", tmp_path))).method.adapters == "lora_vision"
 
 
 def test_every_key_is_documented():
