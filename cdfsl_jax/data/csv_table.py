@@ -9,7 +9,7 @@ from cdfsl_jax.data.listing import SPLIT_NAMES, Listing, Request
 from cdfsl_jax.data.locating import search
 from cdfsl_jax.data.matching import PathFinder
 from cdfsl_jax.data.scanning import composed
-from cdfsl_jax.data.tables import read_table, unique_labels
+from cdfsl_jax.data.tables import read_exact_table, unique_labels
 from cdfsl_jax.errors import InputError, abridge, require
 
 _COLUMNS = {
@@ -40,9 +40,7 @@ def list_csv(request: Request) -> Listing:
 
 
 def _rows(table: Path) -> Iterator[tuple[int, str, str]]:
-    for line, cells, overflows in read_table(table, _COLUMNS):
-        if overflows:
-            raise InputError(f"Line {line} of {table} has more cells than the header. Quote names that hold a comma.")
+    for line, cells, _ in read_exact_table(table, _COLUMNS):
         yield line, cells["path"] and posixpath.normpath(cells["path"].replace("\\", "/")), composed(cells["label"])
 
 

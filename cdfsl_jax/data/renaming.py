@@ -6,7 +6,7 @@ from pathlib import Path
 
 from cdfsl_jax.data.dataset import Dataset
 from cdfsl_jax.data.scanning import composed
-from cdfsl_jax.data.tables import read_table, unique_labels
+from cdfsl_jax.data.tables import read_exact_table, unique_labels
 from cdfsl_jax.errors import abridge, require
 
 _COLUMNS = {"class": ("label", "folder", "id"), "name": ("description", "class name")}
@@ -14,9 +14,7 @@ _COLUMNS = {"class": ("label", "folder", "id"), "name": ("description", "class n
 
 def rename_classes(dataset: Dataset, table: Path) -> Dataset:
     """Classes that the table does not mention keep their names. The order, and so the episodes, stay the same."""
-    rows = list(read_table(table, _COLUMNS))
-    for line, _, overflows in rows:
-        require(not overflows, f"Line {line} of {table} has more cells than the header. Quote names that hold a comma.")
+    rows = read_exact_table(table, _COLUMNS)
     given = unique_labels(table, ((row.line, _key(row.cells["class"]), row.cells["name"]) for row in rows))
     names = tuple(given.get(_key(name), name) for name in dataset.class_names)
     kept = [name for name in dataset.class_names if _key(name) not in given]

@@ -55,6 +55,16 @@ def read_table(path: Path, *layouts: Columns) -> Iterator[Row]:
     )
 
 
+def read_exact_table(path: Path, columns: Columns) -> Iterator[Row]:
+    """For tables of free text, where a row longer than the header means that a comma has split a name."""
+    for row in read_table(path, columns):
+        if row.overflows:
+            raise InputError(
+                f"Line {row.line} of {path} has more cells than the header. Quote names that hold a comma."
+            )
+        yield row
+
+
 def unique_labels(path: Path, rows: Iterable[tuple[int, str, str]]) -> dict[str, str]:
     """From (line, image, label) to each image's label. A repeated row counts once; a contradiction is refused."""
     labels: dict[str, str] = {}

@@ -62,5 +62,13 @@ def deciding_settings(settings: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in flat.items() if key != "episodes.count" and not key.startswith("execution.")}
 
 
+def differing_keys(ours: dict[str, Any], theirs: dict[str, Any]) -> list[str]:
+    """Where two `deciding_settings` differ. Of two different methods, only the names are compared."""
+    keys = sorted(key for key in ours.keys() | theirs.keys() if ours.get(key) != theirs.get(key))
+    if "method.name" in keys:
+        return [key for key in keys if key == "method.name" or not key.startswith("method.")]
+    return keys
+
+
 def _absolute(path: str) -> str:
     return str(Path(path).expanduser().resolve())

@@ -5,7 +5,7 @@ from typing import Any
 
 from cdfsl_jax.data.benchmarks import BENCHMARKS
 from cdfsl_jax.data.dataset import Dataset
-from cdfsl_jax.engine.experiment import Experiment, deciding_settings
+from cdfsl_jax.engine.experiment import Experiment, deciding_settings, differing_keys
 from cdfsl_jax.methods.finetune import Finetune
 
 PAPER = "TIR"
@@ -39,9 +39,8 @@ def protocol_differences(experiment: Experiment, dataset: Dataset, image_size: i
     pairs["model.image_size"] = image_size, _IMAGE_SIZE
 
     ours, papers = (_settings(e, shot) for e in (experiment, Experiment()))
-    same_method = ours["method.name"] == papers["method.name"]
-    for key in papers:
-        if key.startswith(_COMPARED_KEYS) and (same_method or key == "method.name" or not key.startswith("method.")):
+    for key in differing_keys(ours, papers):
+        if key.startswith(_COMPARED_KEYS):
             pairs[key] = ours[key], papers[key]
     return [{"key": key, "run": run, "paper": paper} for key, (run, paper) in sorted(pairs.items()) if run != paper]
 

@@ -45,14 +45,15 @@ def run(
     dataset = usable_classes(load_dataset(experiment.data), experiment.episodes)
     attempt = _Attempt(experiment, dataset, directory, shard or Shard(), started)
     stored = directory.stored_config({"data": attempt.data})
-    if stored and not attempt.pending(attempt.finished()):
+    remaining = len(attempt.numbers) - len(attempt.finished())
+    if stored and not remaining:
         attempt.announce(stored["inputs"]["image_size"])
         logger.info("There are no episodes left to run.")
         with directory.claim(attempt.shard, stored["inputs"], environment=None):
             return attempt.update_results(stored["inputs"]["image_size"])
     # Otherwise accelerators would multiply float32 matrices in a shorter format.
     with jax.default_matmul_precision("highest" if experiment.model.resolved_dtype() == "float32" else None):
-        return attempt.run_pending(progress)
+        return attempt.run_pending(remaining, progress)
 
 
 class _Attempt:
@@ -73,14 +74,11 @@ class _Attempt:
         records = episode_log.read_episodes(self.directory.path)
         return {record["episode"]: record["accuracy"] for record in records if record["episode"] in self.numbers}
 
-    def pending(self, finished: dict[int, float]) -> list[int]:
-        return [number for number in self.numbers if number not in finished]
-
-    def run_pending(self, show_progress: bool) -> dict[str, Any]:
+    def run_pending(self, remaining: int, show_progress: bool) -> dict[str, Any]:
         experiment, episodes = self.experiment, self.experiment.episodes
         backbone = load_backbone(experiment.model)
         size = backbone.image_size
-        layout = plan_layout(experiment.execution, max(len(self.pending(self.finished())), 1), size)
+        layout = plan_layout(experiment.execution, max(remaining, 1), size)
         logger.info("Loading %s ...", backbone.name)
         method = experiment.method.build(
             Setting(backbone, self.dataset.class_names, episodes.way, episodes.shot, layout.microbatch)
@@ -96,7 +94,7 @@ class _Attempt:
         with self.directory.claim(self.shard, inputs, environment) as log:
             self.announce(size)
             finished = self.finished()  # Read again, now that nobody else writes this shard.
-            pending = self.pending(finished)
+            pending = [number for number in self.numbers if number not in finished]
             if finished:
                 logger.info("Resuming: %d of %d episodes are done.", len(finished), len(self.numbers))
                 self.update_results(size)

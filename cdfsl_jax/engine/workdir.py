@@ -13,7 +13,7 @@ from typing import Any
 import filelock
 
 from cdfsl_jax.engine import episode_log
-from cdfsl_jax.engine.experiment import Experiment, deciding_settings
+from cdfsl_jax.engine.experiment import Experiment, deciding_settings, differing_keys
 from cdfsl_jax.errors import InputError, require
 
 FORMAT = 1
@@ -69,9 +69,7 @@ class Workdir:
         stored = read_config(self.path)
         theirs = deciding_settings({key: value for key, value in stored.items() if key not in _BOOKKEEPING})
         ours = deciding_settings(self._settings)
-        keys = sorted(key for key in theirs.keys() | ours.keys() if theirs.get(key) != ours.get(key))
-        if "method.name" in keys:  # Two methods' options have little in common.
-            keys = [key for key in keys if key == "method.name" or not key.startswith("method.")]
+        keys = differing_keys(ours, theirs)
         differences = ", ".join(f"{key} ({theirs.get(key)!r} there, {ours.get(key)!r} now)" for key in keys)
         require(not keys, f"{self.path} holds a run that differs in {differences}. {_OTHER_WORKDIR}.")
         for name, mark, what in (
