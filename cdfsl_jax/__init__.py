@@ -1,6 +1,6 @@
 """Cross-domain few-shot image classification in JAX and Flax.
 
-The names exported here are the public API, together with `cdfsl_jax.config.defaults` and `choose_preset`.
+The names exported here are the public API, together with those in `cdfsl_jax.config.__all__`.
 """
 
 from cdfsl_jax.analysis.comparison import paired_difference
@@ -8,12 +8,16 @@ from cdfsl_jax.data.dataset import Dataset
 from cdfsl_jax.data.episodes import EpisodeConfig
 from cdfsl_jax.data.sources import DataConfig, load_dataset
 from cdfsl_jax.engine.episode_log import read_episodes
-from cdfsl_jax.engine.experiment import ExecutionConfig, Experiment
+from cdfsl_jax.engine.experiment import ExecutionConfig, Experiment, PartnerConfig
+from cdfsl_jax.engine.pretraining.loop import pretrain
+from cdfsl_jax.engine.pretraining.settings import Pretraining, TrainingConfig
 from cdfsl_jax.engine.runner import run
 from cdfsl_jax.engine.workdir import Shard
 from cdfsl_jax.errors import InputError
 from cdfsl_jax.methods.adapters import CoopConfig, LoraConfig
+from cdfsl_jax.methods.awcol import Awcol
 from cdfsl_jax.methods.finetune import Finetune
+from cdfsl_jax.methods.learners import LearnerConfig
 from cdfsl_jax.methods.method import Method, Setting, Task
 from cdfsl_jax.methods.protonet import ProtoNet
 from cdfsl_jax.methods.tir import TirConfig
@@ -22,6 +26,7 @@ from cdfsl_jax.models.backbone import Backbone
 from cdfsl_jax.models.loading import ModelConfig, load_backbone
 
 __all__ = [
+    "Awcol",
     "Backbone",
     "CoopConfig",
     "DataConfig",
@@ -31,18 +36,23 @@ __all__ = [
     "Experiment",
     "Finetune",
     "InputError",
+    "LearnerConfig",
     "LoraConfig",
     "Method",
     "ModelConfig",
+    "PartnerConfig",
+    "Pretraining",
     "ProtoNet",
     "Setting",
     "Shard",
     "Task",
     "TirConfig",
+    "TrainingConfig",
     "ZeroShot",
     "load_backbone",
     "load_dataset",
     "paired_difference",
+    "pretrain",
     "read_episodes",
     "run",
 ]

@@ -11,10 +11,12 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from cdfsl_jax.engine.experiment import Experiment
+from cdfsl_jax.engine.pretraining.settings import Pretraining
+from cdfsl_jax.engine.protocol import paper_of
 from cdfsl_jax.errors import InputError, first_line, require, require_choice
 from cdfsl_jax.methods.registry import find_recipe
 
-__all__ = ["choose_preset", "defaults"]
+__all__ = ["choose_preset", "defaults", "pretraining_defaults"]
 
 _PACKAGE = Path(__file__).parent
 # A wheel holds the configs inside the package; a checkout has them beside it.
@@ -22,17 +24,24 @@ SHIPPED_CONFIGS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _
 
 
 def defaults(method: str, *, demo: bool = False) -> ConfigDict:
-    """Every key for a built-in method or `my_package.module:factory`, at the values of the TIR paper's protocol.
+    """Every key for a built-in method or `my_package.module:factory`, at the values of its paper's protocol.
 
-    With `demo`, the model, data and episode count are those that the shipped demos share.
+    That is AWCoL's paper for `awcol`, and TIR's for any other method.
+    With `demo`, the model, data and episode count are those of the TIR demo.
     """
-    config = ConfigDict(Experiment(method=find_recipe(method)()).to_dict())
+    recipe = find_recipe(method)()
+    config = ConfigDict(dataclasses.replace(paper_of(recipe).experiment, method=recipe).to_dict())
     if demo:
         config.model.name = "google/siglip2-base-patch16-224"
         config.model.image_size = 112
         config.data.name = "digits"
         config.episodes.count = 3
     return config
+
+
+def pretraining_defaults() -> ConfigDict:
+    """Every key of a pre-training, at the values that are the BSCD-FSL benchmark's convention."""
+    return ConfigDict(Pretraining().to_dict())
 
 
 def choose_preset(preset: str, presets: Collection[str]) -> str:
@@ -64,6 +73,10 @@ def to_experiment(config: ConfigDict) -> Experiment:
     options = settings.pop("method", {})
     recipe = _build(find_recipe(options.pop("name", "finetune")), options, "method.")
     return _build(Experiment, {**settings, "method": recipe}, "")
+
+
+def to_pretraining(config: ConfigDict) -> Pretraining:
+    return _build(Pretraining, config.to_dict(), "")
 
 
 def _find_config(name: str) -> Path:

@@ -1,10 +1,10 @@
-"""Runs few-shot episodes, and resumes them if the work directory already holds some.
+"""Runs few-shot episodes or a pre-training, and resumes what the work directory already holds.
 
 usage: python -m cdfsl_jax.main --config=FILE[:preset] [--config.KEY=VALUE ...] [--workdir=DIR] [--shard=I/N]
 
-  --config   configs/tir.py, configs/tir.py:paper, configs/zero_shot.py, configs/protonet.py or a file of your own
+  --config   configs/tir.py, awcol.py, pretrain.py, protonet.py, zero_shot.py, or a file of your own
   --workdir  where results go; by default a folder under runs/ that is named after the config
-  --shard    run only episodes I, I + N, I + 2N, ...; shards count from 0 and may share a work directory
+  --shard    run only episodes I, I + N, ..., or pre-train only those models; shards may share a work directory
 
 With --config, --help also lists that config's keys and values.
 """
@@ -15,8 +15,9 @@ from pathlib import Path
 from absl import flags
 
 from cdfsl_jax import command_line
-from cdfsl_jax.analysis.summary import format_summary
-from cdfsl_jax.config import to_experiment
+from cdfsl_jax.analysis.summary import format_pretraining, format_summary
+from cdfsl_jax.config import to_experiment, to_pretraining
+from cdfsl_jax.engine.pretraining.loop import pretrain
 from cdfsl_jax.engine.runner import run
 from cdfsl_jax.engine.workdir import Shard, default_workdir
 from cdfsl_jax.errors import require
@@ -32,7 +33,12 @@ def main(argv: Sequence[str]) -> None:
     if values.help or config is None:
         print(__doc__, *(f"--{key}={values[key].value}" for key in values if key.startswith("config.")), sep="\n")
         return
-    experiment, shard = to_experiment(config), Shard.parse(values.shard)
+    shard = Shard.parse(values.shard)
+    if "training" in config:
+        settings = to_pretraining(config)
+        print(format_pretraining(settings, pretrain(settings, values.workdir, shard=shard)))
+        return
+    experiment = to_experiment(config)
     workdir = Path(values.workdir or default_workdir(experiment))
     print(format_summary(experiment, run(experiment, workdir, shard=shard), workdir))
 

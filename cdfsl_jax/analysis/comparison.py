@@ -4,10 +4,9 @@ import os
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from cdfsl_jax.data.scanning import file_name
 from cdfsl_jax.engine.episode_log import read_episodes
+from cdfsl_jax.engine.results import paired_interval
 from cdfsl_jax.engine.workdir import read_config
 from cdfsl_jax.errors import require
 
@@ -22,8 +21,6 @@ class PairedDifference(NamedTuple):
 
 def paired_difference(workdir: str | os.PathLike[str], baseline: str | os.PathLike[str]) -> PairedDifference:
     """The accuracy of `workdir` minus that of `baseline`, over the episodes that both have finished."""
-    from scipy import stats  # Takes half a second, which a run should not wait for.
-
     ours, theirs = _episodes(Path(workdir)), _episodes(Path(baseline))
     shared = sorted(ours.keys() & theirs.keys())
     require(len(shared) >= 2, f"{workdir} and {baseline} share {len(shared)} episodes. A comparison needs two or more.")
@@ -31,9 +28,8 @@ def paired_difference(workdir: str | os.PathLike[str], baseline: str | os.PathLi
         all(ours[number][0] == theirs[number][0] for number in shared),
         f"{workdir} and {baseline} ran on different episodes. Give both the same seed, data and episodes settings.",
     )
-    differences = np.array([ours[number][1] - theirs[number][1] for number in shared])
-    half_width = stats.t.ppf(0.975, len(shared) - 1) * stats.sem(differences)
-    return PairedDifference(float(differences.mean()), float(half_width), len(shared))
+    mean, half_width = paired_interval([ours[number][1] - theirs[number][1] for number in shared])
+    return PairedDifference(mean, half_width or 0.0, len(shared))
 
 
 def _episodes(directory: Path) -> dict[int, tuple[Any, float]]:

@@ -1,13 +1,14 @@
 """The one-screen summary of a run."""
 
 from collections import Counter
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from tqdm import tqdm
 
 from cdfsl_jax.engine.experiment import Experiment
-from cdfsl_jax.engine.protocol import PAPER
+from cdfsl_jax.engine.pretraining.settings import Pretraining
 
 
 def format_summary(experiment: Experiment, results: dict[str, Any], workdir: Path) -> str:
@@ -17,18 +18,29 @@ def format_summary(experiment: Experiment, results: dict[str, Any], workdir: Pat
     devices = ", ".join(f"{count} x {kind}" for kind, count in Counter(results["devices"]).items())
     done = results["episodes"] if results["complete"] else f"INCOMPLETE: {results['episodes']} of {episodes.count}"
     balance = " on average" if episodes.dirichlet else ""
+    partner = results.get("partner")
     rows = {
         "Method": "; ".join([*parts, "transductive" if results["transductive"] else "inductive"]),
         "Model": f"{experiment.model.name} at {results['image_size']} px, {results['dtype']} on {devices}",
+        "Partner": partner and f"{experiment.partner.name} at {partner['image_size']} px",
         "Data": f"{experiment.data.name}: {data['classes']} classes, {data['images']:,} images",
         "Episodes": f"{done} ({episodes.way}-way {episodes.shot}-shot, {episodes.query} queries a class{balance})",
         "Accuracy": format_accuracy(results["accuracy"], results["ci95"]),
         "At step 0": results["steps"] and format_accuracy(results["accuracy_step0"], results["ci95_step0"]),
+        "Controls": f"\n{'':11}".join(_control_lines(results["controls"])),
         "Time": f"{timings['seconds_per_episode']:.2f} s an episode; "
         f"this command took {tqdm.format_interval(timings['last_command_seconds'])}",
         "Results": workdir / "results.json",
     }
     return "\n".join([*_protocol_lines(results), "", *(f"{name:<10} {text}" for name, text in rows.items() if text)])
+
+
+def format_pretraining(settings: Pretraining, validations: dict[str, dict[str, Any]]) -> str:
+    lines = [
+        f"Accuracy on held-out classes after {settings.steps:,} steps (chance is {100 / settings.episodes.way:.0f}%):"
+    ]
+    lines += [f"  {folder}  {format_accuracy(v['accuracy'], v['ci95'])}" for folder, v in validations.items()]
+    return "\n".join([*lines, "Each folder works as model.name or partner.name, and TensorBoard reads its curves."])
 
 
 def format_accuracy(accuracy: float | None, ci95: float | None) -> str:
@@ -37,13 +49,20 @@ def format_accuracy(accuracy: float | None, ci95: float | None) -> str:
     return f"{accuracy:.2f}% " + ("(one episode has no interval)" if ci95 is None else f"+- {ci95:.2f} (95% interval)")
 
 
+def _control_lines(controls: dict[str, dict[str, Any]]) -> Iterator[str]:
+    width = max(map(len, controls), default=0)
+    for name, control in controls.items():
+        gain = f"{control['gain']:+.2f}" + ("" if control["gain_ci95"] is None else f" +- {control['gain_ci95']:.2f}")
+        yield f"{name:<{width}}  {control['accuracy']:6.2f}%; the method's paired gain is {gain}"
+
+
 def _protocol_lines(results: dict[str, Any]) -> list[str]:
     differences = results["protocol_differences"]
     if not differences:
-        return [f"This run follows the {PAPER} paper's protocol."]
+        return [f"This run follows the {results['paper']} paper's protocol."]
     width = max(len(difference["key"]) for difference in differences)
     return [
-        f"This run is not a reproduction. It differs from the {PAPER} paper's protocol in:",
+        f"This run is not a reproduction. It differs from the {results['paper']} paper's protocol in:",
         *(
             f"  {d['key']:<{width}}  {d['run']}  (paper: {d['paper'] if d['paper'] != '' else 'none'})"
             for d in differences

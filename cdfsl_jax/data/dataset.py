@@ -2,14 +2,34 @@
 
 import hashlib
 import json
+import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from pathlib import Path
 
 import numpy as np
 from PIL import Image
 
+from cdfsl_jax.data.decoding import read_image
 from cdfsl_jax.data.scanning import file_name
+
+
+@dataclass(frozen=True)
+class ImageFiles:
+    """A `Dataset.load` that reads files and changes nothing, so that a file's status can stand for its image."""
+
+    root: Path
+    names: Sequence[str]
+
+    def __call__(self, index: int) -> Image.Image:
+        return read_image(self.path(index))
+
+    def path(self, index: int) -> Path:
+        return self.root / self.names[index]
+
+    def subset(self, indices: np.ndarray) -> "ImageFiles":
+        return ImageFiles(self.root, [self.names[index] for index in indices])
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,13 +57,22 @@ class Dataset:
         file_names = [file_name(image) for image in self.ids]
         return hashlib.sha256(json.dumps([self.class_names, self.labels.tolist(), file_names]).encode()).hexdigest()
 
+    def identity(self, index: int) -> bytes:
+        """Changes whenever the image does. A file is not read for it."""
+        if isinstance(self.load, ImageFiles) and (path := self.load.path(index)).is_file():
+            status = path.stat()
+            return os.fsencode(f"{path} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}")
+        image = self.load(index)
+        return f"{image.size}".encode() + image.tobytes()
+
     def with_classes(self, kept: Sequence[int]) -> "Dataset":
         """Only the classes with these labels, which are numbered anew."""
         images = np.concatenate([self.members[label] for label in kept])
+        load = self.load
         return replace(
             self,
             class_names=tuple(self.class_names[label] for label in kept),
             labels=np.repeat(np.arange(len(kept)), [len(self.members[label]) for label in kept]),
             ids=tuple(self.ids[image] for image in images),
-            load=lambda index: self.load(int(images[index])),
+            load=load.subset(images) if isinstance(load, ImageFiles) else lambda index: load(int(images[index])),
         )

@@ -2,12 +2,12 @@
 
 import enum
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from cdfsl_jax.data.dataset import Dataset
-from cdfsl_jax.data.views import VIEWS, augmented_views
+from cdfsl_jax.data.views import AUGMENTED_VIEWS, VIEWS, augmented_views, source_view
 from cdfsl_jax.errors import abridge, counted, require
 
 MAX_EPISODES = 10_000_000
@@ -50,9 +50,9 @@ class Episode(NamedTuple):
 class EpisodeImages(NamedTuple):
     """uint8 images [b, side, side, 3]. Query labels are left behind with the `Episode`."""
 
-    support: np.ndarray
+    support: Any
     support_labels: np.ndarray
-    query: np.ndarray
+    query: Any
 
 
 class _Stream(enum.IntEnum):
@@ -118,13 +118,32 @@ def _query_counts(config: EpisodeConfig, available: np.ndarray, seed: int, numbe
     return counts
 
 
-def load_images(dataset: Dataset, episode: Episode, *, view: str, side: int, augment: bool, seed: int) -> EpisodeImages:
-    support, query = ([VIEWS[view](dataset.load(i), side) for i in part] for part in (episode.support, episode.query))
-    if augment:
-        random = _random(seed, episode.number, _Stream.AUGMENTATION)
-        support = [augmented for image in support for augmented in augmented_views(image, random)]
-    labels = episode.support_labels.repeat(len(support) // len(episode.support))
-    return EpisodeImages(np.array(support), labels, np.array(query))
+def load_images(
+    dataset: Dataset, episode: Episode, *, view: str, side: int | tuple[int, ...], augment: bool, seed: int
+) -> EpisodeImages:
+    """With several sides, the images are tuples of arrays. Each side gets the same augmentation."""
+    sides = side if isinstance(side, tuple) else (side,)
+
+    def load(indices: np.ndarray, augment: bool) -> Any:
+        views = [[VIEWS[view](image, one) for one in sides] for image in map(dataset.load, indices)]
+        arrays = []
+        for images in zip(*views, strict=True):
+            random = _random(seed, episode.number, _Stream.AUGMENTATION)
+            arrays.append(
+                np.array([v for image in images for v in augmented_views(image, random)] if augment else images)
+            )
+        return tuple(arrays) if isinstance(side, tuple) else arrays[0]
+
+    labels = episode.support_labels.repeat(AUGMENTED_VIEWS if augment else 1)
+    return EpisodeImages(load(episode.support, augment), labels, load(episode.query, False))
+
+
+def load_source_images(dataset: Dataset, episode: Episode, *, side: int, seed: int) -> EpisodeImages:
+    """For pre-training: one random view of every image, queries included."""
+    random = _random(seed, episode.number, _Stream.AUGMENTATION)
+    parts = episode.support, episode.query
+    support, query = (np.array([source_view(dataset.load(i), side, random) for i in part]) for part in parts)
+    return EpisodeImages(support, episode.support_labels, query)
 
 
 def _random(seed: int, number: int, stream: _Stream) -> np.random.RandomState:

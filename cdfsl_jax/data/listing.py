@@ -6,8 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from cdfsl_jax.data.dataset import Dataset
-from cdfsl_jax.data.decoding import read_image
+from cdfsl_jax.data.dataset import Dataset, ImageFiles
 from cdfsl_jax.data.scanning import by_file_name, composed
 from cdfsl_jax.errors import InputError, abridge, require
 
@@ -42,7 +41,7 @@ class Listing:
             class_names=tuple(composed(name_of(label)) for label in labels),
             labels=np.repeat(np.arange(len(labels)), [len(self.files[label]) for label in labels]),
             ids=ids,
-            load=lambda index: read_image(root / ids[index]),
+            load=ImageFiles(root, ids),
             warnings=tuple(self.warnings),
         )
 

@@ -1,13 +1,17 @@
-"""How an image becomes a square of the model's size, and the augmented views of a support image."""
+"""How an image becomes a square of the model's size, and its augmented views."""
 
+import math
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 from PIL import Image, ImageEnhance, ImageOps
 
+AUGMENTED_VIEWS = 5
 _CROP_MARGIN = 1.15
 _MAX_DEGREES = 45
 _JITTER = 0.4
+_CROP_AREAS, _CROP_RATIOS, _CROP_TRIES = (0.08, 1.0), (3 / 4, 4 / 3), 10
 
 
 def resize(image: Image.Image, side: int) -> Image.Image:
@@ -24,6 +28,13 @@ def crop(image: Image.Image, side: int) -> Image.Image:
 VIEWS: dict[str, Callable[[Image.Image, int], Image.Image]] = {"resize": resize, "crop": crop}
 
 
+def view_at(image: Image.Image, view: str, side: int | tuple[int, ...]) -> Any:
+    """The pixels [side, side, 3] of one of `VIEWS`; for several sides, a tuple of such."""
+    if isinstance(side, tuple):
+        return tuple(view_at(image, view, one) for one in side)
+    return np.asarray(VIEWS[view](image, side))
+
+
 def rotate(image: Image.Image, random: np.random.RandomState) -> Image.Image:
     return image.rotate(random.uniform(-_MAX_DEGREES, _MAX_DEGREES))
 
@@ -36,6 +47,27 @@ def jitter(image: Image.Image, random: np.random.RandomState) -> Image.Image:
 
 def flip(image: Image.Image, random: np.random.RandomState) -> Image.Image:
     return ImageOps.mirror(image) if random.uniform() < 0.5 else image
+
+
+def random_crop(image: Image.Image, side: int, random: np.random.RandomState) -> Image.Image:
+    """A part of random area and shape, resized. If no draw fits the image, its largest centre of an allowed shape."""
+    for _ in range(_CROP_TRIES):
+        area = image.width * image.height * random.uniform(*_CROP_AREAS)
+        ratio = math.exp(random.uniform(*np.log(_CROP_RATIOS)))
+        width, height = round(math.sqrt(area * ratio)), round(math.sqrt(area / ratio))
+        if 0 < width <= image.width and 0 < height <= image.height:
+            left, top = random.randint(image.width - width + 1), random.randint(image.height - height + 1)
+            break
+    else:
+        ratio = np.clip(image.width / image.height, *_CROP_RATIOS)
+        width, height = min(image.width, round(image.height * ratio)), min(image.height, round(image.width / ratio))
+        left, top = (image.width - width) // 2, (image.height - height) // 2
+    return resize(image.crop((left, top, left + width, top + height)), side)
+
+
+def source_view(image: Image.Image, side: int, random: np.random.RandomState) -> Image.Image:
+    """The BSCD-FSL benchmark's augmentation for training on the source."""
+    return flip(jitter(random_crop(image, side, random), random), random)
 
 
 def augmented_views(image: Image.Image, random: np.random.RandomState) -> list[Image.Image]:

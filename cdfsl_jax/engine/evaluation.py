@@ -1,18 +1,18 @@
 """The episode loop: load, adapt, predict, record."""
 
-import itertools
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
+from functools import partial
 
 import numpy as np
 
 from cdfsl_jax.data.dataset import Dataset
-from cdfsl_jax.data.episodes import Episode, load_images, sample_episode
+from cdfsl_jax.data.episodes import Episode
 from cdfsl_jax.engine.episode_log import Record
 from cdfsl_jax.engine.executor import EpisodeInput, Executor, Layout, Outcome
 from cdfsl_jax.engine.experiment import Experiment
-from cdfsl_jax.engine.prefetch import THREADS, prefetch
+from cdfsl_jax.engine.feeding import Feeder
 from cdfsl_jax.engine.results import episode_record
 from cdfsl_jax.errors import InputError
 from cdfsl_jax.methods.method import Method
@@ -28,19 +28,14 @@ def evaluate(
     on_step: Callable[[int], object],
 ) -> Iterator[list[Record]]:
     """Yields the records of each batch of episodes as it finishes."""
-
-    def load(number: int) -> tuple[Episode, EpisodeInput]:
-        seed, view = experiment.seed, experiment.data.view
-        episode = sample_episode(dataset, experiment.episodes, seed, number)
-        images = load_images(dataset, episode, view=view, side=image_size, augment=method.augment, seed=seed)
-        return episode, EpisodeInput(number, episode.classes, images)
-
-    executor = Executor(method, layout, experiment.seed)
+    feeder = Feeder(experiment, dataset, method, layout, image_size)
+    executor = Executor(method, layout, experiment.seed, feeder.encodes)
     started = time.perf_counter()
-    with closing(prefetch(load, numbers, max(layout.batch_size, THREADS))) as loaded:
-        while batch := list(itertools.islice(loaded, layout.batch_size)):
-            episodes, inputs = zip(*batch, strict=True)
-            outcomes = executor.run(inputs, lambda: on_step(len(batch)))
+    with closing(feeder.batches(numbers)) as batches:
+        for batch in batches:
+            episodes = [episode for episode, _ in batch]
+            inputs = [EpisodeInput(episode.number, episode.classes, images) for episode, images in batch]
+            outcomes = executor.run(inputs, partial(on_step, len(batch)))
             ended = time.perf_counter()
             seconds, started = (ended - started) / len(batch), ended
             faults = [_fault(episode, outcome) for episode, outcome in zip(episodes, outcomes, strict=True)]

@@ -4,17 +4,19 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import einops
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from cdfsl_jax.data.episodes import EpisodeImages
 from cdfsl_jax.engine.experiment import ExecutionConfig
 from cdfsl_jax.errors import require
-from cdfsl_jax.methods.method import Method, Task
+from cdfsl_jax.methods.method import Method, Step, Task
 from cdfsl_jax.methods.microbatch import map_chunks
 
 _AXIS = "devices"
@@ -60,17 +62,27 @@ class Outcome(NamedTuple):
     probabilities_step0: np.ndarray
     losses: np.ndarray
     """One for each step, from before its update."""
+    controls: dict[str, np.ndarray]
+    """The class that each control gives each query."""
+    watched: np.ndarray | None
+    """[steps, queries], the classes that the method's `watch` gives."""
 
 
 class Executor:
     """Compiles each of the method's functions once, and runs batches of episodes through them."""
 
-    def __init__(self, method: Method, layout: Layout, seed: int) -> None:
-        self._method, self._layout, self._seed = method, layout, seed
+    def __init__(self, method: Method, layout: Layout, seed: int, is_encoded: bool = False) -> None:
+        """With `is_encoded`, episodes arrive as the output of the method's `encode`."""
+        self._method, self._layout, self._seed, self._is_encoded = method, layout, seed, is_encoded
         self._mesh = Mesh(np.array(layout.devices), (_AXIS,))
         self._frozen = jax.device_put(method.frozen, NamedSharding(self._mesh, PartitionSpec()))
         self._start = self._over_episodes(self._start_episode, (0,))
-        self._step = self._over_episodes(self._step_episode, (0, 0, 0, None), donate=(1,))
+        steps = method.step if isinstance(method.step, tuple) else (method.step,)
+        compiled = {
+            step: self._over_episodes(partial(self._step_episode, step), (0, 0, 0, None), donate=(1,))
+            for step in set(steps)
+        }
+        self._steps = [compiled[step] for step in steps]
         self._predict = self._over_episodes(self._predict_episode, (0, 0, 0))
 
     def run(self, episodes: Sequence[EpisodeInput], on_step: Callable[[], object] = lambda: None) -> list[Outcome]:
@@ -78,11 +90,12 @@ class Executor:
         batch = self._stack([*episodes, *[episodes[-1]] * (self._layout.batch_size - len(episodes))])
         state, task, queries = self._start(batch)
         before = after = self._predict(state, task, queries)
-        losses: list[jax.Array] = []
+        losses, watched = [], []
         # A Python loop: it lets progress show, and some gradients are far slower inside a scan.
         for step in range(self._method.steps):
-            state, loss = self._step(state, task, batch.number, np.int32(step))
+            state, loss, classes = self._steps[step % len(self._steps)](state, task, batch.number, np.int32(step))
             losses.append(loss)
+            watched.append(classes)
             # Waiting for the step before this one keeps the devices busy.
             if step:
                 if not np.isfinite(np.asarray(losses[-2])).any():
@@ -90,9 +103,16 @@ class Executor:
                 on_step()
         if losses:
             after = self._predict(state, task, queries)
-        by_step = np.stack(jax.device_get(losses), axis=-1) if losses else np.zeros((*batch.number.shape, 0))
-        flat = [np.concatenate(np.asarray(part)) for part in (after, before, by_step)]
-        return [Outcome(*(part[i] for part in flat)) for i in range(len(episodes))]
+        (probabilities, controls), (probabilities_step0, _) = after, before
+        outcomes = Outcome(
+            probabilities,
+            probabilities_step0,
+            np.stack(jax.device_get(losses), axis=2) if losses else np.zeros((*batch.number.shape, 0)),
+            controls,
+            np.stack(jax.device_get(watched), axis=2) if losses and self._method.watch else None,
+        )
+        flat = jax.tree.map(np.concatenate, jax.device_get(outcomes))
+        return [jax.tree.map(itemgetter(i), flat) for i in range(len(episodes))]
 
     def _over_episodes(self, function: Any, axes: tuple[int | None, ...], donate: tuple[int, ...] = ()) -> Any:
         """Maps `function(frozen, *arguments)`, and supplies the frozen arrays."""
@@ -128,16 +148,18 @@ class Executor:
     def _start_episode(self, frozen: Any, episode: EpisodeInput) -> tuple[Any, Task, Any]:
         method, images = self._method, episode.images
         support, queries = (
-            map_chunks(lambda chunk: method.encode(frozen, chunk), part, self._layout.microbatch)
+            part if self._is_encoded else map_chunks(partial(method.encode, frozen), part, self._layout.microbatch)
             for part in (images.support, images.query)
         )
         labels: Any = images.support_labels
         task = Task(support, labels, episode.classes, queries if method.transductive else None)
         return method.init(frozen, task, self._key(episode.number, 0)), task, queries
 
-    def _step_episode(self, frozen: Any, state: Any, task: Task, number: jax.Array, step: jax.Array) -> Any:
-        assert self._method.step, "A method with steps needs a step function."
-        return self._method.step(frozen, state, task, self._key(number, step + 1))
+    def _step_episode(self, function: Step | None, frozen: Any, state: Any, task: Task, number: Any, step: Any) -> Any:
+        assert function, "A method with steps needs a step function."
+        state, loss = function(frozen, state, task, self._key(number, step + 1))
+        return state, loss, self._method.watch(state).argmax(axis=1) if self._method.watch else None
 
-    def _predict_episode(self, frozen: Any, state: Any, task: Task, queries: Any) -> jax.Array:
-        return jax.nn.softmax(self._method.predict(frozen, state, task, queries).astype(np.float32))
+    def _predict_episode(self, frozen: Any, state: Any, task: Task, queries: Any) -> Any:
+        logits, controls = (f(frozen, state, task, queries) for f in (self._method.predict, self._method.controls))
+        return jax.nn.softmax(jnp.asarray(logits, np.float32)), jax.tree.map(partial(jnp.argmax, axis=1), controls)

@@ -12,7 +12,7 @@ from cdfsl_jax.errors import require
 from cdfsl_jax.methods.finetune import Finetune
 from cdfsl_jax.methods.method import Recipe
 from cdfsl_jax.methods.registry import recipe_name
-from cdfsl_jax.models.loading import ModelConfig
+from cdfsl_jax.models.loading import MAX_IMAGE_SIZE, ModelConfig
 
 
 @dataclass(frozen=True)
@@ -24,10 +24,24 @@ class ExecutionConfig:
     episodes_per_device: int = 0
     microbatch: int = 0
     """How many images of an episode pass through the backbone at once."""
+    cache: bool = True
+    """Whether frozen features are kept on disk."""
 
     def __post_init__(self) -> None:
         for key, value in asdict(self).items():
             require(value >= 0, f"execution.{key} must be 1 or more, or 0 to let the engine choose.")
+
+
+@dataclass(frozen=True)
+class PartnerConfig:
+    """A second model, for a method that uses two. It has the first one's `dtype`."""
+
+    name: str = ""
+    image_size: int = 0
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "name", str(self.name))  # Callers may pass a Path.
+        require(0 <= self.image_size <= MAX_IMAGE_SIZE, f"partner.image_size must be from 0 to {MAX_IMAGE_SIZE}.")
 
 
 @dataclass(frozen=True)
@@ -40,20 +54,42 @@ class Experiment:
     episodes: EpisodeConfig = field(default_factory=EpisodeConfig)
     seed: int = 0
     execution: ExecutionConfig = field(default_factory=ExecutionConfig)
+    partner: PartnerConfig = field(default_factory=PartnerConfig)
 
     def __post_init__(self) -> None:
-        require(0 <= self.seed < 2**32, "seed must be from 0 to 4294967295.")
+        check_seed(self.seed)
         require(is_dataclass(self.method), "A method's recipe must be a dataclass, so that its options can be stored.")
 
     def to_dict(self) -> dict[str, Any]:
-        """The config's keys. Paths are absolute, so they mean the same from any working directory."""
-        settings = asdict(self)
+        """The config's keys."""
+        settings = stored_settings(self)
         settings["method"] = {"name": recipe_name(self.method), **settings["method"]}
-        for key in ("root", "table", "class_names"):
-            settings["data"][key] = settings["data"][key] and _absolute(settings["data"][key])
-        if Path(self.model.name).expanduser().is_dir():
-            settings["model"]["name"] = _absolute(self.model.name)
+        if not self.partner.name:
+            del settings["partner"]
         return settings
+
+    def models(self) -> list[ModelConfig]:
+        """The model, and the partner if there is one."""
+        partner = self.partner
+        return [
+            self.model,
+            *([ModelConfig(partner.name, partner.image_size, self.model.dtype)] if partner.name else []),
+        ]
+
+
+def check_seed(seed: int) -> None:
+    require(0 <= seed < 2**32, "seed must be from 0 to 4294967295.")
+
+
+def stored_settings(description: Any) -> dict[str, Any]:
+    """A dataclass's fields. Paths are absolute, so they mean the same from any working directory."""
+    settings = asdict(description)
+    for key in ("root", "table", "class_names"):
+        settings["data"][key] = settings["data"][key] and _absolute(settings["data"][key])
+    for model in (settings[key] for key in ("model", "partner") if key in settings):
+        if model["name"] and Path(model["name"]).expanduser().is_dir():
+            model["name"] = _absolute(model["name"])
+    return settings
 
 
 def deciding_settings(settings: dict[str, Any]) -> dict[str, Any]:

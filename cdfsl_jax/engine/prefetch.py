@@ -5,6 +5,7 @@ import os
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from typing import TypeVar
 
 Item = TypeVar("Item")
@@ -24,3 +25,12 @@ def prefetch(load: Callable[[Item], Loaded], items: Iterable[Item], ahead: int) 
             yield waiting.popleft().result()
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+def prefetch_batches(
+    load: Callable[[Item], Loaded], items: Iterable[Item], size: int
+) -> Generator[list[Loaded], None, None]:
+    """`prefetch` in lists of `size`; the last may be shorter."""
+    with closing(prefetch(load, items, max(size, THREADS))) as loaded:
+        while batch := list(itertools.islice(loaded, size)):
+            yield batch

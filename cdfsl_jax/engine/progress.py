@@ -1,9 +1,21 @@
-"""The progress bar of a run."""
+"""Progress bars."""
 
 import sys
 from collections.abc import Sequence
 
 from tqdm import tqdm
+
+
+def progress_bar(description: str, total: int, initial: int, visible: bool) -> tqdm:
+    return tqdm(
+        desc=description,
+        total=total,
+        initial=initial,
+        bar_format="{desc} {percentage:3.0f}%|{bar}| {elapsed} spent, {remaining} left",
+        smoothing=0.05,
+        mininterval=0.2 if sys.stderr.isatty() else 30,  # A batch job's log needs few updates.
+        disable=not visible,
+    )
 
 
 class Progress:
@@ -13,15 +25,8 @@ class Progress:
         self._ticks_each = max(steps, 1)
         self._done, self._accuracy_sum = len(earlier_accuracies), sum(earlier_accuracies)
         self._total = self._done + pending
-        self._bar = tqdm(
-            desc=self._description(),
-            total=self._total * self._ticks_each,
-            initial=self._done * self._ticks_each,
-            bar_format="{desc} {percentage:3.0f}%|{bar}| {elapsed} spent, {remaining} left",
-            smoothing=0.05,
-            mininterval=0.2 if sys.stderr.isatty() else 30,  # A batch job's log needs few updates.
-            disable=not visible,
-        )
+        ticks = self._ticks_each
+        self._bar = progress_bar(self._description(), self._total * ticks, self._done * ticks, visible)
 
     def step(self, episodes: int) -> None:
         self._bar.update(episodes)

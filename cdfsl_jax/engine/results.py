@@ -18,13 +18,13 @@ _PACKAGES = ("cdfsl-jax", "jax", "jaxlib", "flax", "optax", "numpy", "pillow", "
 
 
 def episode_record(dataset: Dataset, episode: Episode, outcome: Outcome, seconds: float) -> Record:
-    def accuracy(probabilities: np.ndarray) -> float:
-        return float(100 * np.mean(probabilities.argmax(axis=1) == episode.query_labels))
+    def accuracy(classes: np.ndarray) -> float:
+        return float(100 * np.mean(classes == episode.query_labels))
 
-    return {
+    record = {
         "episode": episode.number,
-        "accuracy": accuracy(outcome.probabilities),
-        "accuracy_step0": accuracy(outcome.probabilities_step0),
+        "accuracy": accuracy(outcome.probabilities.argmax(axis=1)),
+        "accuracy_step0": accuracy(outcome.probabilities_step0.argmax(axis=1)),
         "classes": [dataset.class_names[c] for c in episode.classes],
         "support": [dataset.ids[i] for i in episode.support],
         "support_labels": episode.support_labels.tolist(),
@@ -34,6 +34,14 @@ def episode_record(dataset: Dataset, episode: Episode, outcome: Outcome, seconds
         "losses": _shortest(outcome.losses),
         "seconds": round(seconds, 4),
     }
+    if outcome.controls:
+        record["controls"] = {
+            name: {"accuracy": accuracy(classes), "predictions": classes.tolist()}
+            for name, classes in outcome.controls.items()
+        }
+    if outcome.watched is not None:
+        record["accuracy_by_step"] = [round(accuracy(classes), 3) for classes in outcome.watched]
+    return record
 
 
 def mean_and_interval(accuracies: Sequence[float]) -> tuple[float | None, float | None]:
@@ -41,6 +49,18 @@ def mean_and_interval(accuracies: Sequence[float]) -> tuple[float | None, float 
     count = len(accuracies)
     mean = float(np.mean(accuracies)) if count else None
     return mean, float(1.96 * np.std(accuracies) / np.sqrt(count)) if count > 1 else None
+
+
+def paired_interval(differences: Sequence[float]) -> tuple[float, float | None]:
+    """The mean of paired differences, and half the width of Student's 95% interval."""
+    from scipy import special  # Takes a moment, which a refused command should not wait for.
+
+    count = len(differences)
+    if count < 2:
+        return float(np.mean(differences)), None
+    return float(np.mean(differences)), float(
+        special.stdtrit(count - 1, 0.975) * np.std(differences, ddof=1) / count**0.5
+    )
 
 
 def describe_environment(layout: Layout, dtype: str) -> dict[str, Any]:
@@ -52,11 +72,17 @@ def describe_environment(layout: Layout, dtype: str) -> dict[str, Any]:
     }
 
 
-def summarize(directory: Path, count: int, differences: list[dict[str, Any]], wall_seconds: float) -> dict[str, Any]:
+def summarize(directory: Path, count: int, protocol: dict[str, Any], wall_seconds: float) -> dict[str, Any]:
     """The content of `results.json`, from those of the first `count` episodes that are on disk."""
     config = read_config(directory)
     rows = sorted(
-        (record["episode"], record["accuracy"], record["accuracy_step0"], record["seconds"])
+        (
+            record["episode"],
+            record["accuracy"],
+            record["accuracy_step0"],
+            record["seconds"],
+            _control_accuracies(record),
+        )
         for record in read_episodes(directory)
         if record["episode"] < count
     )
@@ -70,10 +96,11 @@ def summarize(directory: Path, count: int, differences: list[dict[str, Any]], wa
         "ci95": ci95,
         "accuracy_step0": accuracy_step0,
         "ci95_step0": ci95_step0,
+        "controls": {name: _control([(row[1], row[4][name]) for row in rows]) for name in (rows[0][4] if rows else ())},
         "episodes": len(rows),
         "episodes_requested": count,
         "complete": len(rows) == count,
-        "protocol_differences": differences,
+        **protocol,
         "timings": {
             "episodes_seconds": round(episode_seconds, 3),
             "seconds_per_episode": round(episode_seconds / max(len(rows), 1), 4),
@@ -83,6 +110,17 @@ def summarize(directory: Path, count: int, differences: list[dict[str, Any]], wa
         **latest,
         "earlier_environments": earlier,
     }
+
+
+def _control_accuracies(record: Record) -> dict[str, float]:
+    return {name: control["accuracy"] for name, control in record.get("controls", {}).items()}
+
+
+def _control(pairs: list[tuple[float, float]]) -> dict[str, float | None]:
+    """From the accuracies of the method and of the control in each episode."""
+    accuracy, ci95 = mean_and_interval([control for _, control in pairs])
+    gain, gain_ci95 = paired_interval([method - control for method, control in pairs])
+    return {"accuracy": accuracy, "ci95": ci95, "gain": gain, "gain_ci95": gain_ci95}
 
 
 def _shortest(values: np.ndarray) -> Any:

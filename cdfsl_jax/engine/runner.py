@@ -7,8 +7,6 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
-import jax
-
 from cdfsl_jax.data.dataset import Dataset
 from cdfsl_jax.data.episodes import usable_classes
 from cdfsl_jax.data.sources import load_dataset
@@ -17,12 +15,14 @@ from cdfsl_jax.engine.evaluation import evaluate
 from cdfsl_jax.engine.executor import plan_layout
 from cdfsl_jax.engine.experiment import Experiment
 from cdfsl_jax.engine.progress import Progress
-from cdfsl_jax.engine.protocol import protocol_differences
+from cdfsl_jax.engine.protocol import paper_of, protocol_differences
 from cdfsl_jax.engine.results import describe_environment, summarize
 from cdfsl_jax.engine.workdir import Shard, Workdir, default_workdir
 from cdfsl_jax.errors import abridge
 from cdfsl_jax.methods.method import Setting
+from cdfsl_jax.models.backbone import Backbone
 from cdfsl_jax.models.loading import load_backbone
+from cdfsl_jax.models.pretrained import find_step, read_description
 
 logger = logging.getLogger(__name__)
 
@@ -41,19 +41,28 @@ def run(
     """
     started = time.perf_counter()
     directory = Workdir(Path(workdir or default_workdir(experiment)).expanduser(), experiment)
-    directory.stored_config({})  # Other settings are refused before any data is read or downloaded.
+    # Other settings and absent checkpoints are refused before any data is read or downloaded.
+    if not directory.stored_config({}):
+        for model in experiment.models():
+            find_step(model.name)
     dataset = usable_classes(load_dataset(experiment.data), experiment.episodes)
     attempt = _Attempt(experiment, dataset, directory, shard or Shard(), started)
     stored = directory.stored_config({"data": attempt.data})
     remaining = len(attempt.numbers) - len(attempt.finished())
     if stored and not remaining:
-        attempt.announce(stored["inputs"]["image_size"])
+        attempt.announce(stored["inputs"])
         logger.info("There are no episodes left to run.")
         with directory.claim(attempt.shard, stored["inputs"], environment=None):
-            return attempt.update_results(stored["inputs"]["image_size"])
-    # Otherwise accelerators would multiply float32 matrices in a shorter format.
-    with jax.default_matmul_precision("highest" if experiment.model.resolved_dtype() == "float32" else None):
+            return attempt.update_results(stored["inputs"])
+    with experiment.model.precision():
         return attempt.run_pending(remaining, progress)
+
+
+def _describe_weights(name: str, backbone: Backbone) -> dict[str, Any]:
+    weights: dict[str, Any] = {"name": name, "sha256": backbone.fingerprint()}
+    if step := find_step(name):
+        weights["pretraining"] = read_description(step.parent) | {"steps": int(step.name)}
+    return weights
 
 
 class _Attempt:
@@ -76,45 +85,49 @@ class _Attempt:
 
     def run_pending(self, remaining: int, show_progress: bool) -> dict[str, Any]:
         experiment, episodes = self.experiment, self.experiment.episodes
-        backbone = load_backbone(experiment.model)
-        size = backbone.image_size
-        layout = plan_layout(experiment.execution, max(remaining, 1), size)
-        logger.info("Loading %s ...", backbone.name)
+        backbones = [load_backbone(model) for model in experiment.models()]
+        backbone, *partner = backbones
+        layout = plan_layout(experiment.execution, max(remaining, 1), max(b.image_size for b in backbones))
+        logger.info("Loading %s ...", " and ".join(b.name for b in backbones))
         method = experiment.method.build(
-            Setting(backbone, self.dataset.class_names, episodes.way, episodes.shot, layout.microbatch)
+            Setting(backbone, self.dataset.class_names, episodes.way, episodes.shot, layout.microbatch, *partner)
         )
+        size, settings = backbone.image_size, experiment.to_dict()
         inputs = {
             "transductive": method.transductive,
             "steps": method.steps,
             "image_size": size,
-            "weights": {"name": experiment.to_dict()["model"]["name"], "sha256": backbone.fingerprint()},
+            "weights": _describe_weights(settings["model"]["name"], backbone),
             "data": self.data,
         }
+        for other in partner:
+            inputs["partner"] = _describe_weights(settings["partner"]["name"], other) | {"image_size": other.image_size}
         environment = describe_environment(layout, experiment.model.resolved_dtype())
         with self.directory.claim(self.shard, inputs, environment) as log:
-            self.announce(size)
+            self.announce(inputs)
             finished = self.finished()  # Read again, now that nobody else writes this shard.
             pending = [number for number in self.numbers if number not in finished]
             if finished:
                 logger.info("Resuming: %d of %d episodes are done.", len(finished), len(self.numbers))
-                self.update_results(size)
+                self.update_results(inputs)
             try:
                 with closing(Progress(list(finished.values()), len(pending), method.steps, show_progress)) as bar:
                     for records in evaluate(experiment, self.dataset, method, layout, size, pending, bar.step):
                         episode_log.append(log, records)
                         bar.finish([record["accuracy"] for record in records])
             finally:
-                results = self.update_results(size)
+                results = self.update_results(inputs)
         return results
 
-    def announce(self, image_size: int) -> None:
+    def announce(self, inputs: dict[str, Any]) -> None:
         logger.info("Work directory: %s", self.directory.path)
         for warning in self.dataset.warnings:
             logger.warning("Warning: %s", warning)
-        if differences := protocol_differences(self.experiment, self.dataset, image_size):
+        if differences := protocol_differences(self.experiment, self.dataset, inputs):
             logger.info("Not the paper's protocol; it differs in %s.", abridge(d["key"] for d in differences))
 
-    def update_results(self, image_size: int) -> dict[str, Any]:
-        differences = protocol_differences(self.experiment, self.dataset, image_size)
+    def update_results(self, inputs: dict[str, Any]) -> dict[str, Any]:
+        differences = protocol_differences(self.experiment, self.dataset, inputs)
+        protocol = {"paper": paper_of(self.experiment.method).name, "protocol_differences": differences}
         count, seconds = self.experiment.episodes.count, time.perf_counter() - self.started
-        return self.directory.update_results(lambda: summarize(self.directory.path, count, differences, seconds))
+        return self.directory.update_results(lambda: summarize(self.directory.path, count, protocol, seconds))

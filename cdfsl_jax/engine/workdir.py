@@ -68,13 +68,11 @@ class Workdir:
             return None
         stored = read_config(self.path)
         theirs = deciding_settings({key: value for key, value in stored.items() if key not in _BOOKKEEPING})
-        ours = deciding_settings(self._settings)
-        keys = differing_keys(ours, theirs)
-        differences = ", ".join(f"{key} ({theirs.get(key)!r} there, {ours.get(key)!r} now)" for key in keys)
-        require(not keys, f"{self.path} holds a run that differs in {differences}. {_OTHER_WORKDIR}.")
+        require_same_settings(self.path, deciding_settings(self._settings), theirs)
         for name, mark, what in (
             ("data", "fingerprint", "images or classes"),
             ("weights", "sha256", "model's weights"),
+            ("partner", "sha256", "partner's weights"),
         ):
             require(
                 name not in inputs or inputs[name][mark] == stored["inputs"][name][mark],
@@ -102,7 +100,7 @@ class Workdir:
                     "Wait for it, or give each process its own --shard=I/N."
                 ) from error
             config = {"format": FORMAT, **self._settings, "inputs": inputs, "environments": environments}
-            _write_json(self.path / "config.json", config)
+            write_json(self.path / "config.json", config)
         try:
             yield self.path / shard.log_name
         finally:
@@ -113,13 +111,19 @@ class Workdir:
         with self._lock("directory"):
             results = summarize()
             if results["episodes"]:
-                _write_json(self.path / "results.json", results)
+                write_json(self.path / "results.json", results)
             else:  # One that is here describes episodes that have since been deleted.
                 (self.path / "results.json").unlink(missing_ok=True)
         return results
 
     def _lock(self, name: str) -> filelock.BaseFileLock:
         return filelock.FileLock(self.path / ".locks" / name)
+
+
+def require_same_settings(directory: Path, ours: dict[str, Any], theirs: dict[str, Any]) -> None:
+    keys = differing_keys(ours, theirs)
+    differences = ", ".join(f"{key} ({theirs.get(key)!r} there, {ours.get(key)!r} now)" for key in keys)
+    require(not keys, f"{directory} holds a run that differs in {differences}. {_OTHER_WORKDIR}.")
 
 
 def read_config(directory: Path) -> dict[str, Any]:
@@ -133,7 +137,7 @@ def read_config(directory: Path) -> dict[str, Any]:
     return config
 
 
-def _write_json(path: Path, content: dict[str, Any]) -> None:
+def write_json(path: Path, content: dict[str, Any]) -> None:
     """A reader, or a crash, meets either the old file or the new one."""
     draft = path.with_name(f".{path.name}.tmp")
     with draft.open("w", encoding="utf-8") as file:

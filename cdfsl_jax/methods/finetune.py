@@ -14,16 +14,15 @@ import optax
 from cdfsl_jax.errors import require, require_choice
 from cdfsl_jax.methods import prompts
 from cdfsl_jax.methods.adapters import CoopConfig, LoraConfig
-from cdfsl_jax.methods.method import Method, Setting, Task
+from cdfsl_jax.methods.interventions import SINKS, make_sink
+from cdfsl_jax.methods.method import MAX_STEPS, Method, Setting, Task
 from cdfsl_jax.methods.microbatch import map_chunks, mean_loss_and_gradient
-from cdfsl_jax.methods.similarity import cosines
 from cdfsl_jax.methods.sink import ClassTexts
-from cdfsl_jax.methods.tir import TirConfig, tir
+from cdfsl_jax.methods.tir import TirConfig
 from cdfsl_jax.methods.towers import AdaptedText, AdaptedVision, Adapters, row_keys
+from cdfsl_jax.models.similarity import cosines
 
 ADAPTERS = ("coop", "lora_text", "lora_vision")
-SINKS = ("none", "tir")
-MAX_STEPS = 1_000_000
 
 
 @dataclass(frozen=True)
@@ -61,8 +60,8 @@ class Finetune:
         require(encoder.module.spec.depth >= 2, "Fine-tuning needs a text tower of two blocks or more. Use another.")
         vision = AdaptedVision(
             backbone,
-            lora=self.lora.for_tower("vision", backbone.module.spec.depth) if "lora_vision" in names else None,
-            sink=tir(self.tir, backbone.module, setting.way) if self.sink == "tir" else None,
+            lora=self.lora.for_tower("vision", backbone.vit.spec.depth) if "lora_vision" in names else None,
+            sink=make_sink(self.sink, self, backbone, setting.way),
         )
         text_lora = self.lora.for_tower("text", encoder.module.spec.depth) if "lora_text" in names else None
         tokenized = prompts.tokenize_classes(encoder, setting, self.prompt)

@@ -6,7 +6,10 @@ from typing import Any, NamedTuple, Protocol
 
 import jax
 
+from cdfsl_jax.errors import InputError
 from cdfsl_jax.models.backbone import Backbone
+
+MAX_STEPS = 1_000_000
 
 
 class Task(NamedTuple):
@@ -21,6 +24,9 @@ class Task(NamedTuple):
     """Unlabelled and shuffled. None unless the method is transductive."""
 
 
+Step = Callable[[Any, Any, Task, jax.Array], tuple[Any, jax.Array]]
+
+
 @dataclass(frozen=True)
 class Method:
     """Pure functions for one episode. The engine alone applies `jit`, `vmap` and `pmap` to them.
@@ -29,6 +35,7 @@ class Method:
         predict: `(frozen, state, task, queries)` to logits [queries, way].
         init: `(frozen, task, key)` to the episode's state, a pytree of arrays.
         step: `(frozen, state, task, key)` to the next state, of the same shapes, and the loss before the update.
+            Several such functions take turns: step `i` runs `step[i % len(step)]`.
         steps: how often `step` runs.
         encode: `(frozen, uint8 images [b, size, size, 3])` to whatever can be computed for each image without
             training. It runs once an image, in microbatches.
@@ -37,17 +44,25 @@ class Method:
         class_inputs: arrays with one row for each class of the data set, such as prompts.
         augment: whether the support set holds five views of each image.
         transductive: whether `init` and `step` see the queries.
+        image_sizes: if given, `encode` receives a tuple with the images at each of these sizes.
+        cache: whether the engine may keep `encode`'s output on disk, and use it in other episodes and runs.
+        controls: like `predict`, to other logits or probabilities by name, whose accuracies are reported beside it.
+        watch: the state to logits for the queries, whose accuracy is recorded after every step.
     """
 
     predict: Callable[[Any, Any, Task, Any], jax.Array]
     init: Callable[[Any, Task, jax.Array], Any] = lambda frozen, task, key: None
-    step: Callable[[Any, Any, Task, jax.Array], tuple[Any, jax.Array]] | None = None
+    step: Step | tuple[Step, ...] | None = None
     steps: int = 0
-    encode: Callable[[Any, jax.Array], Any] = lambda frozen, images: images
+    encode: Callable[[Any, Any], Any] = lambda frozen, images: images
     frozen: Any = None
     class_inputs: Any = None
     augment: bool = False
     transductive: bool = False
+    image_sizes: tuple[int, ...] = ()
+    cache: bool = False
+    controls: Callable[[Any, Any, Task, Any], dict[str, jax.Array]] = lambda frozen, state, task, queries: {}
+    watch: Callable[[Any], jax.Array] | None = None
 
 
 @dataclass(frozen=True)
@@ -61,6 +76,12 @@ class Setting:
     shot: int
     microbatch: int
     """How many images of an episode may pass through the backbone at once."""
+    partner: Backbone | None = None
+
+    def require_partner(self, user: str) -> Backbone:
+        if self.partner is None:
+            raise InputError(f"{user} needs a second model. Set partner.name.")
+        return self.partner
 
 
 class Recipe(Protocol):

@@ -3,13 +3,19 @@
 from collections.abc import Callable
 
 from cdfsl_jax.errors import require_choice
+from cdfsl_jax.methods.awcol import Awcol
 from cdfsl_jax.methods.finetune import Finetune
 from cdfsl_jax.methods.method import Recipe
 from cdfsl_jax.methods.protonet import ProtoNet
 from cdfsl_jax.methods.zero_shot import ZeroShot
 from cdfsl_jax.plugins import PLUGIN_EXAMPLE, import_plugin, is_plugin
 
-RECIPES: dict[str, Callable[..., Recipe]] = {"finetune": Finetune, "protonet": ProtoNet, "zero_shot": ZeroShot}
+RECIPES: dict[str, Callable[..., Recipe]] = {
+    "awcol": Awcol,
+    "finetune": Finetune,
+    "protonet": ProtoNet,
+    "zero_shot": ZeroShot,
+}
 
 
 def find_recipe(name: str) -> Callable[..., Recipe]:

@@ -15,9 +15,9 @@ import jax.numpy as jnp
 
 from cdfsl_jax.errors import require
 from cdfsl_jax.methods.blocks import block_ranges, choose_blocks
-from cdfsl_jax.methods.similarity import cosines
 from cdfsl_jax.methods.sink import ClassTexts, Sink
 from cdfsl_jax.models.attention import AttentionFn, Sublayer
+from cdfsl_jax.models.similarity import cosines
 from cdfsl_jax.models.vit import VisionTransformer
 
 
@@ -59,7 +59,7 @@ def tir(config: TirConfig, vision: VisionTransformer, way: int) -> Sink:
         scoring_text = jax.lax.stop_gradient(texts.penultimate if vision.pooling == "class_token" else texts.final)
 
         def score(tokens: jax.Array) -> jax.Array:
-            projected: Any = vision.apply({"params": weights}, tokens[:, patches], method="project_tokens")
+            projected: Any = vision.apply(weights, tokens[:, patches], method="project_tokens")
             return sum_scores(cosines(projected, scoring_text), config.top_ratio)
 
         def attention(tokens: jax.Array, index: jax.Array, carry: Any, default: Sublayer) -> tuple[jax.Array, Any]:

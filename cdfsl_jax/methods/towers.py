@@ -25,17 +25,17 @@ class AdaptedVision:
 
     @property
     def first_changed_block(self) -> int:
-        depth = self.backbone.module.spec.depth
+        depth = self.backbone.vit.spec.depth
         return min(self.lora.blocks[0] if self.lora else depth, self.sink.first_block if self.sink else depth)
 
     def init(self, key: jax.Array) -> Adapters:
-        return {"lora_vision": self.lora.init(key, self.backbone.module.spec.width)} if self.lora else {}
+        return {"lora_vision": self.lora.init(key, self.backbone.vit.spec.width)} if self.lora else {}
 
     def encode(self, weights: Any, images: jax.Array) -> jax.Array:
         """The tokens on entry to the first changed block; or the embeddings, if nothing changes the tower."""
         if not (self.lora or self.sink):
             return self.backbone.features(weights, images)
-        vision = self.backbone.module.bind({"params": weights})
+        vision = self.backbone.vit.bind(weights)
         return vision.run_blocks(vision.embed(self.backbone.normalize(images)), stop=self.first_changed_block).tokens
 
     def finish(
@@ -47,7 +47,7 @@ class AdaptedVision:
         options: dict[str, Any] = {"start": self.first_changed_block, "lora": self.lora, "dropout_keys": dropout_keys}
         if self.sink:
             options["attention_fn"], options["carry"] = self.sink.prepare(weights, texts, encoded)
-        vision = self.backbone.module.bind({"params": weights, "lora": {"blocks": adapters.get("lora_vision", {})}})
+        vision = self.backbone.vit.bind({**weights, "lora": {"blocks": adapters.get("lora_vision", {})}})
         output = vision.run_blocks(encoded, **options)
         return vision.pool(output.tokens), output.carry
 
@@ -82,7 +82,7 @@ class AdaptedText:
         if not (self.lora or self.context):
             return classes
         tokens, ends = classes
-        tower = self.module.bind({"params": weights, "lora": {"blocks": adapters.get("lora_text", {})}})
+        tower = self.module.bind({**weights, "lora": {"blocks": adapters.get("lora_text", {})}})
         if self.context:
             tokens = tower.embed(jnp.asarray(tokens).at[:, self.context].set(adapters["coop"]))
         keys = None if dropout_key is None else row_keys(dropout_key, len(tokens))
@@ -90,7 +90,7 @@ class AdaptedText:
         return ClassTexts(*by_block[-2:])
 
     def _frozen_part(self, weights: Any, words: jax.Array, ends: jax.Array) -> Any:
-        tower = self.module.bind({"params": weights})
+        tower = self.module.bind(weights)
         if self.lora:
             return tower.run_blocks(tower.embed(words), stop=self.first_changed_block), ends
         return ClassTexts(*tower.read_blocks(tower.embed(words), ends)[-2:])

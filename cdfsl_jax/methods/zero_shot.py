@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from cdfsl_jax.methods import prompts
 from cdfsl_jax.methods.method import Method, Setting
-from cdfsl_jax.methods.similarity import cosines
+from cdfsl_jax.models.similarity import cosines
 
 
 @dataclass(frozen=True)
@@ -21,11 +21,12 @@ class ZeroShot:
         tokenized = prompts.tokenize_classes(text, setting, self.prompt)
         scale = text.logit_scale()
         embeddings = prompts.for_all_classes(
-            text.module.apply, {"params": text.load_weights()}, text.look_up(tokenized.ids), tokenized.ends
+            text.module.apply, text.load_weights(), text.look_up(tokenized.ids), tokenized.ends
         )
         return Method(
             encode=setting.backbone.features,
             predict=lambda frozen, state, task, queries: scale * cosines(queries, task.classes),
             frozen=setting.backbone.load_weights(),
             class_inputs=embeddings,
+            cache=True,
         )

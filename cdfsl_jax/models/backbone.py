@@ -8,6 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from cdfsl_jax.errors import InputError
+from cdfsl_jax.models.resnet import ResNet
 from cdfsl_jax.models.text import TextTransformer
 from cdfsl_jax.models.vit import VisionTransformer
 
@@ -40,8 +42,9 @@ class Backbone:
     """
 
     name: str
-    module: VisionTransformer
+    module: VisionTransformer | ResNet
     load_weights: Callable[[], Any]
+    """Returns the module's Flax variables: `params`, and `batch_stats` for a ResNet."""
     mean: tuple[float, ...]
     std: tuple[float, ...]
     text: TextEncoder | None
@@ -52,10 +55,17 @@ class Backbone:
     def image_size(self) -> int:
         return self.module.image_size
 
+    @property
+    def vit(self) -> VisionTransformer:
+        """The module, for what works on tokens."""
+        if isinstance(self.module, ResNet):
+            raise InputError(f"{self.name} is a ResNet, but this needs a vision transformer. Choose another model.")
+        return self.module
+
     def normalize(self, images: jax.Array) -> jax.Array:
         """uint8 images [..., height, width, 3] to the module's input."""
         return (images.astype(jnp.float32) / 255 - jnp.array(self.mean)) / jnp.array(self.std)
 
     def features(self, weights: Any, images: jax.Array) -> Any:
         """uint8 images [b, height, width, 3] to the pretrained embeddings [b, e]."""
-        return self.module.apply({"params": weights}, self.normalize(images))
+        return self.module.apply(weights, self.normalize(images))

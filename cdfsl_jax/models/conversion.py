@@ -50,6 +50,15 @@ def patch_embedding(theirs: str, bias: bool) -> Table:
     return dense("patch_embedding", theirs, bias=bias) | {"patch_embedding/kernel": kernel}
 
 
+def conv_norm(ours: str, convolution: str, batch_norm: str) -> Table:
+    return {
+        f"{ours}/kernel": Rule((f"{convolution}.weight",), lambda w: einops.rearrange(w, "o i y x -> y x i o")),
+        f"{ours}/norm/mean": vector(f"{batch_norm}.running_mean"),
+        f"{ours}/norm/var": vector(f"{batch_norm}.running_var"),
+        **norm(f"{ours}/norm", batch_norm),
+    }
+
+
 def tensor_names(table: Table, depth: int) -> set[str]:
     return {name for rule in table.values() for names in rule.names_by_block(depth) for name in names}
 
@@ -64,10 +73,13 @@ def check_names(checkpoint: Checkpoint, expected: set[str], ignored: Iterable[st
 
 
 def convert(checkpoint: Checkpoint, table: Table, depth: int, shapes: Mapping[str, Any], dtype: str) -> Any:
-    """Parameters in the structure of `shapes`, with kernels in `dtype` and everything else in float32."""
-    parameters = {}
+    """Variables in the structure of `shapes`, with kernels in `dtype` and everything else in float32.
+
+    The table's keys are paths within a collection.
+    """
+    variables = {}
     for path, expected in traverse_util.flatten_dict(shapes, sep="/").items():
-        rule = table[path]
+        rule = table[path.partition("/")[2]]
         try:
             blocks = [rule.combine(*map(checkpoint.read, names)) for names in rule.names_by_block(depth)]
             value = np.stack(blocks) if rule.is_stacked else blocks[0]
@@ -78,5 +90,5 @@ def convert(checkpoint: Checkpoint, table: Table, depth: int, shapes: Mapping[st
                 f"{rule.names[0].format(0)} in {checkpoint.paths[0]} does not have the size that config.json implies. "
                 "Use the config.json that belongs to these weights."
             ) from error
-        parameters[path] = jnp.asarray(value, dtype if path.endswith("kernel") else jnp.float32)
-    return traverse_util.unflatten_dict(parameters, sep="/")
+        variables[path] = jnp.asarray(value, dtype if path.endswith("kernel") else jnp.float32)
+    return traverse_util.unflatten_dict(variables, sep="/")

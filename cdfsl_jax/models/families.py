@@ -7,20 +7,22 @@ from typing import Any
 import numpy as np
 
 from cdfsl_jax.errors import require
-from cdfsl_jax.models.conversion import Rule, Table, dense, norm, patch_embedding, vector
+from cdfsl_jax.models.conversion import Rule, Table, conv_norm, dense, norm, patch_embedding, vector
+from cdfsl_jax.models.resnet import RESNETS, ResNet
 from cdfsl_jax.models.text import TextTransformer
 from cdfsl_jax.models.transformer import ACTIVATIONS, TransformerSpec
 from cdfsl_jax.models.vit import VisionTransformer
 
 WORD_TABLE = "text_model.embeddings.token_embedding.weight"
 LOGIT_SCALE = "logit_scale"
-# Index buffers, a bias shared by all classes (which a softmax cancels), and a token used only in pretraining.
-UNNEEDED_TENSORS = ("position_ids", "logit_bias", "mask_token")
+# Index buffers, a bias shared by all classes (which a softmax cancels), and what only pretraining uses.
+UNNEEDED_TENSORS = ("position_ids", "logit_bias", "mask_token", "num_batches_tracked", "fc.weight", "fc.bias")
+_IMAGENET_MEAN, _IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 
 @dataclass(frozen=True)
 class Architecture:
-    vision: VisionTransformer
+    vision: VisionTransformer | ResNet
     vision_table: Table
     mean: tuple[float, ...]
     std: tuple[float, ...]
@@ -110,8 +112,26 @@ def _dinov2(config: Any, dtype: str) -> Architecture:
             "blocks/mlp/gain": vector(f"{block}.layer_scale2.lambda1"),
             **norm("final_norm", "layernorm"),
         },
-        mean=(0.485, 0.456, 0.406),
-        std=(0.229, 0.224, 0.225),
+        mean=_IMAGENET_MEAN,
+        std=_IMAGENET_STD,
+    )
+
+
+def timm_resnet(name: str, preprocessing: dict[str, Any], dtype: str) -> Architecture:
+    """`preprocessing` is the `pretrained_cfg` of timm's config.json."""
+    spec = replace(RESNETS[name], dtype=dtype)
+    table = conv_norm("stem", "conv1", "bn1")
+    for index, block in enumerate(spec.block_shapes()):
+        ours, theirs = f"blocks_{index}", f"layer{block.stage + 1}.{block.place}"
+        for layer in range(len(block.layers)):
+            table |= conv_norm(f"{ours}/layer_{layer}", f"{theirs}.conv{layer + 1}", f"{theirs}.bn{layer + 1}")
+        if block.shortcut_stride:
+            table |= conv_norm(f"{ours}/shortcut", f"{theirs}.downsample.0", f"{theirs}.downsample.1")
+    return Architecture(
+        vision=ResNet(spec, preprocessing.get("input_size", [224])[-1]),
+        vision_table=table,
+        mean=tuple(preprocessing.get("mean", _IMAGENET_MEAN)),
+        std=tuple(preprocessing.get("std", _IMAGENET_STD)),
     )
 
 

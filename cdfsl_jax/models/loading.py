@@ -1,22 +1,26 @@
-"""Builds a `Backbone` from a hub name or a folder."""
+"""Builds a `Backbone` from a hub name, a folder in that layout, or a checkpoint of our own pre-training."""
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, replace
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from cdfsl_jax.digests import digest
 from cdfsl_jax.errors import InputError, first_line, require, require_choice
-from cdfsl_jax.models import conversion
+from cdfsl_jax.models import conversion, pretrained
 from cdfsl_jax.models.backbone import Backbone, TextEncoder
 from cdfsl_jax.models.checkpoint import Checkpoint, open_checkpoint
-from cdfsl_jax.models.families import FAMILIES, LOGIT_SCALE, UNNEEDED_TENSORS, WORD_TABLE, Architecture
+from cdfsl_jax.models.families import FAMILIES, LOGIT_SCALE, UNNEEDED_TENSORS, WORD_TABLE, Architecture, timm_resnet
 from cdfsl_jax.models.files import ModelFiles
 from cdfsl_jax.models.positions import resample_positions
+from cdfsl_jax.models.resnet import RESNETS, ResNet
 from cdfsl_jax.models.text import TextTransformer
 from cdfsl_jax.models.tokenizer import load_tokenizer, tokenize
 from cdfsl_jax.models.vit import VisionTransformer
@@ -28,7 +32,7 @@ MAX_IMAGE_SIZE = 2048
 @dataclass(frozen=True)
 class ModelConfig:
     name: str = "openai/clip-vit-base-patch16"
-    """A hub name or a folder."""
+    """A hub name, a folder in that layout, or a model that `pretrain` made."""
     image_size: int = 0
     """In pixels; 0 is the model's own."""
     dtype: str = "auto"
@@ -45,16 +49,27 @@ class ModelConfig:
             return self.dtype
         return "float32" if jax.default_backend() == "cpu" else "bfloat16"
 
+    def precision(self) -> AbstractContextManager[None]:
+        """Outside this context, accelerators multiply float32 matrices in a shorter format."""
+        return jax.default_matmul_precision("highest" if self.resolved_dtype() == "float32" else None)
+
 
 def load_backbone(config: ModelConfig) -> Backbone:
     """Reads only the model's settings. The weights and the tokenizer are fetched when they are first needed."""
     if is_plugin(config.name):
         return import_plugin("model.name", config.name)(config)
+    if step := pretrained.find_step(config.name):
+        return _from_pretraining(config, step)
+    require(
+        not _names_architecture(config.name),
+        f"{config.name} has no weights. Pre-train it with configs/pretrain.py, or name timm/resnet18.a1_in1k.",
+    )
     files = ModelFiles(config.name)
     architecture = _read_architecture(files, config.resolved_dtype())
     vision = _at_image_size(architecture.vision, config.image_size)
     checkpoint = cache(lambda: _open_checked(files, architecture))
-    preprocessor = files.read_json("preprocessor_config.json")
+    # timm keeps the preprocessing in config.json.
+    preprocessor = {} if isinstance(vision, ResNet) else files.read_json("preprocessor_config.json")
     text = None
     if architecture.text and architecture.text_table:
         text = _text_encoder(files, architecture.text, architecture.text_table, checkpoint)
@@ -69,13 +84,58 @@ def load_backbone(config: ModelConfig) -> Backbone:
     )
 
 
+def starting_backbone(config: ModelConfig, key: jax.Array) -> Backbone:
+    """What pre-training starts from: a ResNet with random weights, if only its architecture is named, or any model."""
+    if not _names_architecture(config.name):
+        return load_backbone(config)
+    architecture = timm_resnet(config.name, {}, config.resolved_dtype())
+    vision = _at_image_size(architecture.vision, config.image_size)
+    initialize = jax.jit(lambda key: vision.init(key, jnp.zeros(_pixels(vision).shape)))
+    return Backbone(config.name, vision, lambda: initialize(key), architecture.mean, architecture.std, None, lambda: "")
+
+
+def _names_architecture(name: str) -> bool:
+    return name in RESNETS and not Path(name).is_dir()
+
+
+def _from_pretraining(config: ModelConfig, step: Path) -> Backbone:
+    """Any text tower is left out, since the vision tower has moved away from it."""
+    trained = pretrained.read_description(step.parent)["model"]
+    start = ModelConfig(trained["name"], trained["image_size"], config.dtype)
+    backbone = starting_backbone(start, jax.random.key(0))
+    vision = _at_image_size(backbone.module, config.image_size)
+    require(
+        isinstance(vision, ResNet) or vision.image_size == backbone.image_size,
+        f"{config.name} is a transformer that was pre-trained at {backbone.image_size} px. Set its image size to 0.",
+    )
+    weights = cache(lambda: pretrained.restore(step, "variables", variable_shapes(vision)))
+    return replace(
+        backbone,
+        name=config.name,
+        module=vision,
+        load_weights=weights,
+        text=None,
+        fingerprint=lambda: digest(weights()),
+    )
+
+
+def variable_shapes(vision: VisionTransformer | ResNet) -> Any:
+    return jax.eval_shape(vision.init, jax.random.key(0), _pixels(vision))
+
+
+def _pixels(vision: VisionTransformer | ResNet) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct((1, vision.image_size, vision.image_size, 3), jnp.float32)
+
+
 def _read_architecture(files: ModelFiles, dtype: str) -> Architecture:
     settings = files.read_json("config.json")
     family = settings.get("model_type") or settings.get("architecture")
+    if family in RESNETS:
+        return timm_resnet(family, settings.get("pretrained_cfg", {}), dtype)
     if family not in FAMILIES:
         raise InputError(
             f"Model {files.name} is of type {family!r}, which is not supported. "
-            "Use CLIP or fixed-resolution SigLIP2, or DINOv2 for a method that needs no text tower."
+            "Use CLIP or fixed-resolution SigLIP2, or DINOv2 or timm's ResNet-18 or -50 if no text tower is needed."
         )
     from transformers import AutoConfig  # Takes seconds, which a refused command should not wait for.
 
@@ -86,13 +146,13 @@ def _read_architecture(files: ModelFiles, dtype: str) -> Architecture:
     return FAMILIES[family](config, dtype)
 
 
-def _at_image_size(vision: VisionTransformer, size: int) -> VisionTransformer:
+def _at_image_size(vision: VisionTransformer | ResNet, size: int) -> VisionTransformer | ResNet:
     if size in (0, vision.image_size):
         return vision
-    patch = vision.patch_size
+    patch = vision.patch_size if isinstance(vision, VisionTransformer) else 1
     require(
         size % patch == 0,
-        f"model.image_size is {size}, but the model's patches are {patch} px. "
+        f"The image size is {size}, but the model's patches are {patch} px. "
         f"Use a multiple of that, such as {math.ceil(size / patch) * patch}.",
     )
     return vision.clone(image_size=size)
@@ -108,20 +168,12 @@ def _open_checked(files: ModelFiles, architecture: Architecture) -> Checkpoint:
     return checkpoint
 
 
-def _vision_weights(checkpoint: Checkpoint, vision: VisionTransformer, table: conversion.Table) -> Any:
-    stored = table["positions"]
-    positions = stored._replace(
-        combine=lambda tensor: resample_positions(stored.combine(tensor), vision.first_patch, vision.patches)
-    )
-    pixels = jax.ShapeDtypeStruct((1, vision.image_size, vision.image_size, 3), jnp.float32)
-    return _weights(checkpoint, vision, table | {"positions": positions}, pixels)
-
-
-def _weights(
-    checkpoint: Checkpoint, tower: VisionTransformer | TextTransformer, table: conversion.Table, *inputs: Any
-) -> Any:
-    shapes = jax.eval_shape(lambda *inputs: tower.init(jax.random.key(0), *inputs), *inputs)["params"]
-    return conversion.convert(checkpoint, table, tower.spec.depth, shapes, tower.spec.dtype)
+def _vision_weights(checkpoint: Checkpoint, vision: VisionTransformer | ResNet, table: conversion.Table) -> Any:
+    if isinstance(vision, VisionTransformer):
+        stored, first, patches = table["positions"], vision.first_patch, vision.patches
+        resampled = stored._replace(combine=lambda tensor: resample_positions(stored.combine(tensor), first, patches))
+        table = table | {"positions": resampled}
+    return conversion.convert(checkpoint, table, vision.spec.depth, variable_shapes(vision), vision.spec.dtype)
 
 
 def _text_encoder(
@@ -130,13 +182,17 @@ def _text_encoder(
     tokenizer = cache(lambda: load_tokenizer(files))
     inputs = jax.ShapeDtypeStruct((1, 1, tower.spec.width), jnp.float32), jax.ShapeDtypeStruct((1,), jnp.int32)
 
+    def load_weights() -> Any:
+        shapes = jax.eval_shape(tower.init, jax.random.key(0), *inputs)
+        return conversion.convert(checkpoint(), table, tower.spec.depth, shapes, tower.spec.dtype)
+
     def look_up(ids: np.ndarray) -> np.ndarray:
         distinct, places = np.unique(ids, return_inverse=True)
         return np.stack([checkpoint().read(WORD_TABLE, int(token)) for token in distinct])[places.reshape(ids.shape)]
 
     return TextEncoder(
         module=tower,
-        load_weights=lambda: _weights(checkpoint(), tower, table, *inputs),
+        load_weights=load_weights,
         tokenize=lambda prompts: tokenize(tokenizer(), tower, prompts),
         look_up=look_up,
         logit_scale=lambda: math.exp(checkpoint().read(LOGIT_SCALE).item()),

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from cdfsl_jax.models.attention import AttentionFn, attend, plain_attention
 from cdfsl_jax.models.lora import Lora
 
+_ALL = slice(None)
 # Keyed by the `hidden_act` of Hugging Face configs.
 ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "gelu": partial(jax.nn.gelu, approximate=False),
@@ -47,17 +48,18 @@ class AttentionSublayer(nn.Module):
     lora: Lora | None = None
 
     @nn.compact
-    def __call__(self, tokens: jax.Array, dropout_keys: jax.Array | None = None) -> jax.Array:
+    def __call__(self, tokens: jax.Array, dropout_keys: jax.Array | None = None, kept: slice = _ALL) -> jax.Array:
+        """Every token is attended to, but only those in `kept` are updated and returned."""
         spec = self.spec
         normed = spec.norm("norm")(tokens).astype(spec.dtype)
         query, key, value = einops.rearrange(spec.dense(3 * spec.width, "qkv")(normed), "b t (j d) -> j b t d", j=3)
         if self.lora:
             updates = self.lora.update(self.variables["lora"], normed, dropout_keys)
             query, key, value = query + updates[0], key + updates[1], value + updates[2]
-        output = spec.dense(spec.width, "out")(attend(query, key, value, spec.heads, spec.causal))
+        output = spec.dense(spec.width, "out")(attend(query[:, kept], key, value, spec.heads, spec.causal))
         if spec.layer_scale:
             output *= self.param("gain", nn.initializers.ones, (spec.width,))
-        return tokens + output
+        return tokens[:, kept] + output
 
 
 class MlpSublayer(nn.Module):
@@ -98,8 +100,12 @@ class Transformer(nn.Module):
         attention_fn: AttentionFn = plain_attention,
         carry: Any = None,
         tap: Callable[[jax.Array], Any] = lambda tokens: None,
+        kept: slice = _ALL,
     ) -> BlocksOutput:
-        """Runs blocks `start` to `stop - 1`. With `lora`, the adapters are read from the `lora` collection."""
+        """Runs blocks `start` to `stop - 1`. With `lora`, the adapters are read from the `lora` collection.
+
+        `kept` is for a single block, of whose output only those tokens are needed.
+        """
         spec = self.spec
         attention, mlp = AttentionSublayer(spec, lora, parent=None), MlpSublayer(spec, parent=None)
         layers = {
@@ -114,12 +120,15 @@ class Transformer(nn.Module):
             if keys is not None:
                 keys = jax.vmap(jax.random.fold_in, (0, None))(keys, layer["index"])
             variables = {"params": layer["attention"], "lora": layer["lora"]}
-            default: Any = partial(attention.apply, variables, dropout_keys=keys)
+            default: Any = partial(attention.apply, variables, dropout_keys=keys, kept=kept)
             attended, carry = attention_fn(state[0], layer["index"], state[1], default)
             output: Any = mlp.apply({"params": layer["mlp"]}, attended)
             return (output, carry), tap(output)
 
-        (tokens, carry), taps = jax.lax.scan(block, (tokens, carry), jax.tree.map(lambda x: x[start:stop], layers))
+        if kept == _ALL:
+            (tokens, carry), taps = jax.lax.scan(block, (tokens, carry), jax.tree.map(lambda x: x[start:stop], layers))
+        else:
+            (tokens, carry), taps = block((tokens, carry), jax.tree.map(lambda x: x[start], layers))
         return BlocksOutput(tokens, carry, taps)
 
     def _stacked(self, name: str, sublayer: nn.Module) -> Any:

@@ -69,7 +69,7 @@ class VisionTransformer(nn.Module):
             self.projection = spec.dense(self.projection_width, use_bias=False)
 
     def __call__(self, pixels: jax.Array, **block_options: Any) -> jax.Array:
-        return self.pool(self.run_blocks(self.embed(pixels), **block_options).tokens)
+        return self.finish(self.embed(pixels), **block_options)
 
     def embed(self, pixels: jax.Array) -> jax.Array:
         """[b, height, width, 3] to the first block's input [b, t, d]."""
@@ -88,6 +88,15 @@ class VisionTransformer(nn.Module):
     def run_blocks(self, tokens: jax.Array, **block_options: Any) -> BlocksOutput:
         """Takes the keyword arguments of `Transformer`, among them the attention function."""
         return self.blocks(tokens, **block_options)
+
+    def finish(self, tokens: jax.Array, *, start: int = 0, **block_options: Any) -> jax.Array:
+        """The input of block `start` to embeddings. The last block skips the tokens that pooling would drop."""
+        if self.pooling != "class_token" or "attention_fn" in block_options:
+            return self.pool(self.run_blocks(tokens, start=start, **block_options).tokens)
+        last = self.spec.depth - 1
+        if start < last:
+            tokens = self.run_blocks(tokens, start=start, stop=last, **block_options).tokens
+        return self.pool(self.run_blocks(tokens, start=last, kept=slice(1), **block_options).tokens)
 
     def pool(self, tokens: jax.Array) -> jax.Array:
         """The last block's output [b, t, d] to embeddings [b, e]."""

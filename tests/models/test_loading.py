@@ -20,7 +20,7 @@ def embeddings(folder, **options):
     text, tokenized = backbone.text, backbone.text.tokenize(PROMPTS)
     return (
         jax.jit(backbone.features)(backbone.load_weights(), IMAGES),
-        jax.jit(text.module.apply)({"params": text.load_weights()}, text.look_up(tokenized.ids), tokenized.ends),
+        jax.jit(text.module.apply)(text.load_weights(), text.look_up(tokenized.ids), tokenized.ends),
         text.logit_scale(),
     )
 

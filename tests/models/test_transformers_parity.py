@@ -41,7 +41,7 @@ def peer_images(torch, model, pixels):
 
 def our_texts(backbone, prompts):
     text, tokenized = backbone.text, backbone.text.tokenize(prompts)
-    return np.asarray(text.module.apply({"params": text.load_weights()}, text.look_up(tokenized.ids), tokenized.ends))
+    return np.asarray(text.module.apply(text.load_weights(), text.look_up(tokenized.ids), tokenized.ends))
 
 
 @pytest.mark.parametrize("size", [8, 16, 28])
@@ -49,7 +49,7 @@ def our_texts(backbone, prompts):
 def test_every_vision_block_at_any_image_size(torch, models, family, size):
     backbone = load_backbone(ModelConfig(models[family], image_size=size))
     pixels = np.random.default_rng(0).normal(size=(2, size, size, 3)).astype(np.float32)
-    vision = backbone.module.bind({"params": backbone.load_weights()})
+    vision = backbone.module.bind(backbone.load_weights())
     output = vision.run_blocks(vision.embed(pixels), tap=lambda tokens: tokens)
     embeddings, blocks = peer_images(torch, peer(models[family]), pixels)
     np.testing.assert_allclose(output.taps, blocks, atol=1e-4)

@@ -1,0 +1,1 @@
+"""Episodic training of prototypical networks on a source data set."""

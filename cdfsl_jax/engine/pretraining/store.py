@@ -1,0 +1,91 @@
+"""One model's folder while it is trained: its lock, its description and its checkpoints."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+from cdfsl_jax.engine.experiment import deciding_settings
+from cdfsl_jax.engine.pretraining.trainer import TrainingState
+from cdfsl_jax.engine.workdir import require_same_settings, write_json
+from cdfsl_jax.errors import InputError, first_line, require
+from cdfsl_jax.models import pretrained
+
+_KEPT_CHECKPOINTS = 2
+_MAY_CHANGE = (
+    "format",
+    "steps",
+    "images",
+    "training.models",
+    "training.checkpoint_every",
+    "training.validation_episodes",
+)
+
+
+class CheckpointStore:
+    """A checkpoint's number counts the steps behind it, which is also the position in the episode stream."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder.absolute()
+
+    @property
+    def latest_step(self) -> int:
+        return max(pretrained.saved_steps(self.folder), default=0)
+
+    def restore(self, like: TrainingState) -> TrainingState:
+        step = self.folder / str(self.latest_step)
+        return TrainingState(*(pretrained.restore(step, item, shapes) for item, shapes in like._asdict().items()))
+
+    def validation(self) -> dict[str, Any]:
+        """Of the latest checkpoint."""
+        path = self.folder / str(self.latest_step) / "validation" / "metadata"
+        try:
+            return json.loads(path.read_bytes())
+        except (OSError, ValueError) as error:
+            raise InputError(f"{path} is missing or damaged. Delete that checkpoint and repeat the command.") from error
+
+    def save(self, step: int, state: TrainingState, validation: dict[str, Any]) -> None:
+        """Orbax writes under another name and renames last. Only then does it delete older checkpoints."""
+        import orbax.checkpoint as ocp
+
+        options = ocp.CheckpointManagerOptions(
+            max_to_keep=_KEPT_CHECKPOINTS, enable_async_checkpointing=False, cleanup_tmp_directories=True
+        )
+        arrays: dict[str, Any] = {item: ocp.args.StandardSave(tree) for item, tree in state._asdict().items()}
+        try:
+            with ocp.CheckpointManager(self.folder, options=options) as manager:
+                manager.save(step, args=ocp.args.Composite(**arrays, validation=ocp.args.JsonSave(validation)))
+        except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError.
+            raise InputError(
+                f"Cannot save step {step} in {self.folder} ({first_line(error)[:120]}). Earlier checkpoints are kept. "
+                "Free some space, then run the same command again."
+            ) from error
+
+
+@contextmanager
+def claim(folder: Path, description: dict[str, Any]) -> Iterator[CheckpointStore]:
+    """Refuses a folder that another process trains in, or that holds a model with other settings."""
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        lock = filelock.FileLock(folder / ".lock").acquire(blocking=False)
+    except filelock.Timeout as error:
+        raise InputError(
+            f"Another process is training {folder}. Wait for it, or give each its own --shard=I/N."
+        ) from error
+    with lock:
+        store = CheckpointStore(folder)
+        if store.latest_step:
+            require_same_settings(folder, _deciding(description), _deciding(pretrained.read_description(folder)))
+            require(
+                store.latest_step <= description["steps"],
+                f"{folder} is already at step {store.latest_step}. Raise episodes.count, or choose another --workdir.",
+            )
+        write_json(folder / pretrained.DESCRIPTION, {"format": pretrained.FORMAT, **description})
+        yield store
+
+
+def _deciding(description: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in deciding_settings(description).items() if key not in _MAY_CHANGE}

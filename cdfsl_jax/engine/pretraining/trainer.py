@@ -1,0 +1,86 @@
+"""The compiled step and the validation of a prototypical network, with episodes spread over devices."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from cdfsl_jax.data.episodes import EpisodeImages
+from cdfsl_jax.engine.pretraining.settings import Pretraining
+from cdfsl_jax.models.backbone import Backbone
+from cdfsl_jax.models.protonet import PrototypicalNetwork
+
+_AXIS = "episodes"
+
+
+class TrainingState(NamedTuple):
+    variables: Any
+    optimizer: optax.OptState
+
+
+class LabelledEpisode(NamedTuple):
+    images: EpisodeImages
+    query_labels: np.ndarray
+
+
+class Trainer:
+    """Each episode has its own batch statistics, so the number of devices changes results only by rounding."""
+
+    def __init__(self, settings: Pretraining, backbone: Backbone) -> None:
+        config, available = settings.training, jax.local_devices()
+        self.devices = available[: max(n for n in range(1, len(available) + 1) if config.episodes_per_step % n == 0)]
+        mesh = Mesh(np.array(self.devices), (_AXIS,))
+        self._everywhere, self._spread = NamedSharding(mesh, PartitionSpec()), NamedSharding(mesh, PartitionSpec(_AXIS))
+        self._backbone = backbone
+        self._network = PrototypicalNetwork(
+            backbone.module, settings.episodes.way, config.normalize, config.logit_scale
+        )
+        self._optimizer = optax.adam(config.learning_rate)
+        self._step = jax.jit(self._update, donate_argnums=0, out_shardings=self._everywhere)
+        self._validate = jax.jit(lambda variables, batch: self._score(variables, batch, train=False)[1])
+
+    def initial_state(self, variables: Any) -> TrainingState:
+        variables = jax.tree.map(lambda array: jnp.array(array, jnp.float32), variables)
+        return TrainingState(variables, self._optimizer.init(variables["params"]))
+
+    def place(self, state: TrainingState) -> TrainingState:
+        return jax.device_put(state, self._everywhere)
+
+    def step(self, state: TrainingState, episodes: list[LabelledEpisode]) -> tuple[TrainingState, dict[str, jax.Array]]:
+        """Also returns the mean loss and accuracy from before the update."""
+        return self._step(state, self._stack(episodes))
+
+    def accuracies(self, state: TrainingState, episodes: list[LabelledEpisode]) -> list[float]:
+        """With the running statistics, on at most one episode for each device."""
+        filled = [*episodes, *[episodes[-1]] * (len(self.devices) - len(episodes))]
+        return np.asarray(self._validate(state.variables, self._stack(filled)))[: len(episodes)].tolist()
+
+    def _stack(self, episodes: list[LabelledEpisode]) -> LabelledEpisode:
+        return jax.device_put(jax.tree.map(lambda *leaves: np.stack(leaves), *episodes), self._spread)
+
+    def _score(self, variables: Any, batch: LabelledEpisode, train: bool) -> tuple[jax.Array, jax.Array, Any]:
+        """Each episode's loss, accuracy and new running statistics."""
+
+        def score(episode: Any) -> tuple[jax.Array, jax.Array, Any]:
+            images, normalize = episode.images, self._backbone.normalize
+            inputs = normalize(images.support), images.support_labels, normalize(images.query)
+            logits, statistics = self._network.apply(variables, *inputs, train, mutable=["batch_stats"])
+            losses = optax.softmax_cross_entropy_with_integer_labels(logits, episode.query_labels)
+            return losses.mean(), 100 * jnp.mean(logits.argmax(axis=1) == episode.query_labels), statistics
+
+        return jax.vmap(score)(batch)
+
+    def _update(self, state: TrainingState, batch: LabelledEpisode) -> tuple[TrainingState, dict[str, jax.Array]]:
+        def mean_loss(params: Any) -> tuple[jax.Array, Any]:
+            scores = self._score({**state.variables, "params": params}, batch, train=True)
+            loss, *others = jax.tree.map(lambda by_episode: by_episode.mean(axis=0), scores)
+            return loss, others
+
+        params = state.variables["params"]
+        (loss, (accuracy, statistics)), gradient = jax.value_and_grad(mean_loss, has_aux=True)(params)
+        updates, optimizer = self._optimizer.update(gradient, state.optimizer)
+        variables = {**statistics, "params": optax.apply_updates(params, updates)}
+        return TrainingState(variables, optimizer), {"loss": loss, "accuracy": accuracy}

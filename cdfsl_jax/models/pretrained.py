@@ -1,0 +1,79 @@
+"""The folder of a model that we pre-trained: `pretraining.json`, and an Orbax checkpoint for each kept step."""
+
+import json
+import re
+import shlex
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from cdfsl_jax.errors import InputError, first_line, require
+
+FORMAT = 1
+DESCRIPTION = "pretraining.json"
+DEFAULT_WORKDIR = Path("runs/pretrain")
+
+
+def model_folder(workdir: Path, index: int) -> Path:
+    return workdir / f"model_{index}"
+
+
+def read_description(folder: Path) -> dict[str, Any]:
+    path = folder / DESCRIPTION
+    try:
+        description = json.loads(path.read_bytes())
+        version, _, _ = int(description["format"]), description["model"]["name"], description["steps"]
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise InputError(f"{path} is missing or damaged. Restore it, or pre-train again in a new folder.") from error
+    require(version <= FORMAT, f"{folder} has format {version}, from a newer cdfsl_jax. Upgrade to open it.")
+    return description
+
+
+def saved_steps(folder: Path) -> list[int]:
+    """Orbax gives a checkpoint its number only once it is complete."""
+    return sorted(int(path.name) for path in folder.iterdir() if path.name.isdecimal() and path.is_dir())
+
+
+def find_step(name: str) -> Path | None:
+    """The checkpoint that a model name stands for, or None if it names a model of another kind."""
+    path = Path(name).expanduser().absolute()
+    if (path.parent / DESCRIPTION).exists() and path.name.isdecimal():
+        require(
+            path.is_dir(), f"There is no checkpoint {name}. Those kept are of the steps {saved_steps(path.parent)}."
+        )
+        return path
+    command = "python -m cdfsl_jax.main --config=configs/pretrain.py --config.data.root=PATH/TO/miniImageNet"
+    if (path / DESCRIPTION).exists():
+        planned, steps = read_description(path)["steps"], saved_steps(path)
+        latest = f", or name its latest checkpoint, {Path(name) / str(steps[-1])}" if steps else ""
+        require(
+            planned in steps,
+            f"The pre-training of {name} has not reached step {planned}. Repeat its command to finish it{latest}.",
+        )
+        return path / str(planned)
+    require(not (model_folder(path, 0) / DESCRIPTION).exists(), f"Name one model of {name}: {model_folder(path, 0)}.")
+    could_be_on_hub = re.fullmatch(r"\w[^/]*/[^/]+", name)
+    require(
+        could_be_on_hub or not re.fullmatch(r"model_\d+", path.name) or (path / "config.json").exists(),
+        f"There is no pre-trained model in {name}. Make it with:\n"
+        f"{command} --workdir={shlex.quote(str(Path(name).parent))}",
+    )
+    return None
+
+
+def restore(step: Path, item: str, like: Any) -> Any:
+    """The `variables` or `optimizer` of a checkpoint, which must have the structure and shapes of `like`."""
+    import orbax.checkpoint as ocp  # Takes a second, which other models should not wait for.
+
+    device = jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
+    # With a target of NumPy arrays, Orbax would accept other shapes.
+    target = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=device), like)
+    try:
+        with ocp.StandardCheckpointer() as checkpointer:
+            return checkpointer.restore(step / item, target)
+    except Exception as error:  # Orbax and TensorStore raise many kinds, plain Exception among them.
+        raise InputError(
+            f"The checkpoint {step} is incomplete, or not of the model that {DESCRIPTION} describes "
+            f"({first_line(error)[:100]}). Copy it again, or delete it and repeat the pre-training command."
+        ) from error

@@ -1,0 +1,114 @@
+"""Residual networks (He et al., CVPR 2016): the few-shot benchmarks' ResNet10, and timm's ResNet-18 and ResNet-50."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+
+from cdfsl_jax.models.convolution import convolve, max_pool
+
+_FAN_OUT_NORMAL = nn.initializers.variance_scaling(2.0, "fan_out", "normal")
+
+
+class BlockShape(NamedTuple):
+    stage: int
+    place: int
+    """Within its stage."""
+    layers: tuple[tuple[int, int, int], ...]
+    """The width, kernel size and stride of each convolution."""
+    shortcut_stride: int | None
+    """None where the input is added as it is."""
+
+
+@dataclass(frozen=True)
+class ResNetSpec:
+    """`dtype` is that of the convolutions. Normalisation and the residual stream stay in float32."""
+
+    stage_depths: tuple[int, ...]
+    bottleneck: bool = False
+    width: int = 64
+    dtype: str = "float32"
+
+    @property
+    def depth(self) -> int:
+        return sum(self.stage_depths)
+
+    def block_shapes(self) -> list[BlockShape]:
+        shapes, inputs = [], self.width
+        for stage, count in enumerate(self.stage_depths):
+            for place in range(count):
+                width, stride = self.width * 2**stage, 2 if stage and not place else 1
+                basic = (width, 3, stride), (width, 3, 1)
+                layers = ((width, 1, 1), (width, 3, stride), (4 * width, 1, 1)) if self.bottleneck else basic
+                outputs = layers[-1][0]
+                shapes.append(BlockShape(stage, place, layers, stride if (stride, inputs) != (1, outputs) else None))
+                inputs = outputs
+        return shapes
+
+
+RESNETS = {
+    "resnet10": ResNetSpec((1, 1, 1, 1)),
+    "resnet18": ResNetSpec((2, 2, 2, 2)),
+    "resnet50": ResNetSpec((3, 4, 6, 3), bottleneck=True),
+}
+
+
+class ConvNorm(nn.Module):
+    width: int
+    size: int
+    stride: int
+    dtype: str
+
+    @nn.compact
+    def __call__(self, maps: jax.Array, batch_statistics: bool) -> jax.Array:
+        kernel = self.param("kernel", _FAN_OUT_NORMAL, (self.size, self.size, maps.shape[-1], self.width))
+        maps = convolve(maps.astype(self.dtype), kernel.astype(self.dtype), self.stride)
+        return nn.BatchNorm(not batch_statistics, momentum=0.9, epsilon=1e-5, dtype=jnp.float32, name="norm")(maps)
+
+
+class ResidualBlock(nn.Module):
+    shape: BlockShape
+    dtype: str
+
+    @nn.compact
+    def __call__(self, maps: jax.Array, batch_statistics: bool) -> jax.Array:
+        branch = maps
+        for index, layer in enumerate(self.shape.layers):
+            layer_input = nn.relu(branch) if index else branch
+            branch = ConvNorm(*layer, self.dtype, name=f"layer_{index}")(layer_input, batch_statistics)
+        if stride := self.shape.shortcut_stride:
+            maps = ConvNorm(branch.shape[-1], 1, stride, self.dtype, name="shortcut")(maps, batch_statistics)
+        return nn.relu(maps + branch)
+
+
+class ResNet(nn.Module):
+    """Maps normalised images to embeddings. `embed`, `run_blocks` and `pool` run the stages separately.
+
+    With `batch_statistics`, BatchNorm uses those of the batch, and the `batch_stats` collection must be mutable.
+    """
+
+    spec: ResNetSpec
+    image_size: int = 224
+
+    def setup(self) -> None:
+        self.stem = ConvNorm(self.spec.width, 7, 2, self.spec.dtype)
+        self.blocks = [ResidualBlock(shape, self.spec.dtype) for shape in self.spec.block_shapes()]
+
+    def __call__(self, pixels: jax.Array, batch_statistics: bool = False) -> jax.Array:
+        return self.pool(self.run_blocks(self.embed(pixels, batch_statistics), batch_statistics=batch_statistics))
+
+    def embed(self, pixels: jax.Array, batch_statistics: bool = False) -> jax.Array:
+        # ReLU commutes with the maximum, and has a quarter of the work after it.
+        return nn.relu(max_pool(self.stem(pixels, batch_statistics)))
+
+    def run_blocks(
+        self, maps: jax.Array, *, start: int = 0, stop: int | None = None, batch_statistics: bool = False
+    ) -> jax.Array:
+        for block in self.blocks[start:stop]:
+            maps = block(maps, batch_statistics)
+        return maps
+
+    def pool(self, maps: jax.Array) -> jax.Array:
+        return maps.mean(axis=(1, 2))

@@ -1,0 +1,21 @@
+"""Pre-trains the two prototypical networks that AWCoL starts from.
+
+    python -m cdfsl_jax.main --config=configs/pretrain.py --config.data.root=PATH/TO/miniImageNet
+
+The benchmark's convention, which needs an accelerator: ResNet10 at 224 px, 40,000 episodes for each model.
+It leaves runs/pretrain/model_0 and model_1, where configs/awcol.py:paper looks for them.
+For your own images, add --config.data.name=folder. The preset :small is for a laptop: 84 px and 500 episodes.
+"""
+
+from cdfsl_jax.config import choose_preset, pretraining_defaults
+
+
+def get_config(preset: str = "paper"):
+    config = pretraining_defaults()
+    if choose_preset(preset, ("paper", "small")) == "small":
+        config.model.image_size = 84
+        config.episodes.count = 500
+        config.episodes.query = 5
+        config.training.checkpoint_every = 125
+        config.training.validation_episodes = 50
+    return config
