@@ -18,7 +18,7 @@ from cdfsl_jax.engine.workdir import default_workdir
 
 
 def rates(first: float, second: float, **others) -> dict:
-    return {"first.learning_rate": first, "second.learning_rate": second, **others}
+    return {"first.learning_rate": first, "second.learning_rate": second, "logit_scale": 10.0, "turn": 5, **others}
 
 
 SEARCH = {
@@ -26,6 +26,12 @@ SEARCH = {
     "2e-5, 1e-3": rates(2e-5, 1e-3),
     "1e-4, 4e-3": rates(1e-4, 4e-3),
     "4e-4, 4e-3": rates(4e-4, 4e-3),
+    "1e-4, 4e-3, scale 3": rates(1e-4, 4e-3, logit_scale=3.0),
+    "1e-4, 1e-3, scale 3": rates(1e-4, 1e-3, logit_scale=3.0),
+    "1e-4, 4e-3, scale 5": rates(1e-4, 4e-3, logit_scale=5.0),
+    "1e-4, 1e-3, scale 5": rates(1e-4, 1e-3, logit_scale=5.0),
+    "1e-4, 4e-3, turns of 1": rates(1e-4, 4e-3, turn=1),
+    "1e-4, 4e-3, scale 3, support loss": rates(1e-4, 4e-3, logit_scale=3.0, support_weight=1.0),
 }
 INGREDIENTS = {
     "AWCoL": {},
@@ -55,10 +61,15 @@ def main() -> None:
         "digits": cdfsl.DataConfig("digits"),
     }
     if arguments.table != "search":
-        data_sets = {name: cdfsl.DataConfig(name.lower(), arguments.data / name) for name in ("EuroSAT", "CropDiseases")}
+        data_sets = {
+            name: cdfsl.DataConfig(name.lower(), arguments.data / name) for name in ("EuroSAT", "CropDiseases")
+        }
     rows = {"search": SEARCH, "ingredients": INGREDIENTS}.get(arguments.table, {"AWCoL": {}})
 
-    print("| Row | Data | Accuracy | Gain over the frozen ensemble | Against the first row |", *(f"{c} |" for c in CONTROLS))
+    print(
+        "| Row | Data | Accuracy | Gain over the frozen ensemble | Against the first row |",
+        *(f"{c} |" for c in CONTROLS),
+    )
     first_row = {}
     for row, changes in rows.items():
         for name, data in data_sets.items():

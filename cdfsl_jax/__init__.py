@@ -3,7 +3,10 @@
 The names exported here are the public API, together with those in `cdfsl_jax.config.__all__`.
 """
 
+from typing import TYPE_CHECKING, Any
+
 from cdfsl_jax.analysis.comparison import paired_difference
+from cdfsl_jax.classifier.images import find_images
 from cdfsl_jax.data.dataset import Dataset
 from cdfsl_jax.data.episodes import EpisodeConfig
 from cdfsl_jax.data.sources import DataConfig, load_dataset
@@ -16,6 +19,7 @@ from cdfsl_jax.engine.workdir import Shard
 from cdfsl_jax.errors import InputError
 from cdfsl_jax.methods.adapters import CoopConfig, LoraConfig
 from cdfsl_jax.methods.awcol import Awcol
+from cdfsl_jax.methods.fast import Fast
 from cdfsl_jax.methods.finetune import Finetune
 from cdfsl_jax.methods.learners import LearnerConfig
 from cdfsl_jax.methods.method import Method, Setting, Task
@@ -25,15 +29,20 @@ from cdfsl_jax.methods.zero_shot import ZeroShot
 from cdfsl_jax.models.backbone import Backbone
 from cdfsl_jax.models.loading import ModelConfig, load_backbone
 
+if TYPE_CHECKING:
+    from cdfsl_jax.classifier.estimator import Classifier
+
 __all__ = [
     "Awcol",
     "Backbone",
+    "Classifier",
     "CoopConfig",
     "DataConfig",
     "Dataset",
     "EpisodeConfig",
     "ExecutionConfig",
     "Experiment",
+    "Fast",
     "Finetune",
     "InputError",
     "LearnerConfig",
@@ -49,6 +58,7 @@ __all__ = [
     "TirConfig",
     "TrainingConfig",
     "ZeroShot",
+    "find_images",
     "load_backbone",
     "load_dataset",
     "paired_difference",
@@ -56,3 +66,12 @@ __all__ = [
     "read_episodes",
     "run",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    # scikit-learn takes a second to import, which experiments should not wait for.
+    if name == "Classifier":
+        from cdfsl_jax.classifier.estimator import Classifier
+
+        return Classifier
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

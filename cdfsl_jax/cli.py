@@ -1,66 +1,19 @@
 """usage: cdfsl COMMAND ...
 
+  fit         make a classifier from a folder of examples
+  predict     label images with such a classifier
   check-data  inspect a data set before a run
 
 Add --help after a command for its options. Experiments run with: python -m cdfsl_jax.main
 """
 
-import inspect
+import importlib
 from collections.abc import Sequence
-from pathlib import Path
-
-from absl import flags
 
 from cdfsl_jax import command_line
-from cdfsl_jax.analysis import data_check
-from cdfsl_jax.analysis.contact_sheet import contact_sheet
-from cdfsl_jax.data.sources import DataConfig
-from cdfsl_jax.errors import require, require_choice
+from cdfsl_jax.errors import require_choice
 
-
-def check_data(argv: Sequence[str]) -> None:
-    """usage: cdfsl check-data NAME ROOT [--sheet=FILE.png] [--quick] [--split=SPLIT] [--table=FILE]
-
-    Lists the classes beside the expected ones, the shots that are possible, and unreadable and duplicate images.
-    NAME, ROOT, --split and --table are the data.* keys of a config.
-
-      --sheet  also draw a few images of each class
-      --quick  do not read the images
-
-    A partial copy and duplicates are warnings. The wrong data set and unreadable images are errors.
-    """
-    values = command_line.new_flags()
-    for name, default in (("sheet", ""), ("split", "auto"), ("table", "")):
-        flags.DEFINE_string(name, default, "", flag_values=values)
-    flags.DEFINE_bool("quick", False, "", flag_values=values)
-    arguments = command_line.parse_flags(values, argv)
-    if values.help:
-        print(inspect.getdoc(check_data))
-        return
-    require(len(arguments) in (1, 2), "Give a name and a folder, as in: cdfsl check-data eurosat data/EuroSAT")
-    sheet = Path(values.sheet).expanduser()
-    require(
-        not values.sheet or (sheet.suffix.lower() in (".png", ".jpg", ".jpeg") and sheet.parent.is_dir()),
-        f"--sheet cannot be {sheet}. Name a .png or .jpg file in a folder that exists.",
-    )
-    name, root = (*arguments, "")[:2]
-    config = DataConfig(name, root, split=values.split, table=values.table)
-
-    splits, absent = data_check.load_splits(config)
-    for split, dataset in splits.items():
-        print(*data_check.describe_split(name, split, dataset), "", sep="\n", flush=True)
-    for message in absent:
-        print(f"Warning: {message}")
-    if values.sheet:
-        contact_sheet(splits.values()).save(sheet)
-        print(f"Contact sheet: {sheet}")
-    if not values.quick:
-        faults = data_check.find_image_faults(splits)
-        print(*data_check.describe_faults(faults), sep="\n", flush=True)
-        require(not faults.unreadable, "Some images cannot be read. Replace or remove those listed above.")
-
-
-_COMMANDS = {"check-data": check_data}
+_COMMANDS = ("fit", "predict", "check-data")
 
 
 def dispatch(argv: Sequence[str]) -> None:
@@ -68,7 +21,7 @@ def dispatch(argv: Sequence[str]) -> None:
         print(__doc__)
         return
     require_choice("The command", argv[0], _COMMANDS)
-    _COMMANDS[argv[0]](argv[1:])
+    importlib.import_module(f"cdfsl_jax.commands.{argv[0].replace('-', '_')}").run(argv[1:])
 
 
 def main() -> None:

@@ -15,7 +15,6 @@ from flax import traverse_util
 from ml_collections import ConfigDict
 from PIL import Image
 
-from cdfsl_jax.config import load_config
 from cdfsl_jax.errors import InputError, first_line, require
 
 _DEFINE_BY_TYPE: dict[type, Callable[..., Any]] = {
@@ -48,21 +47,23 @@ def parse_flags(values: flags.FlagValues, argv: Sequence[str], *, known_only: bo
         raise InputError(f"{first_line(error)}. See --help.") from error
 
 
-def parse_config(values: flags.FlagValues, argv: Sequence[str]) -> ConfigDict:
-    """Loads `--config`, gives each of its keys a flag `--config.KEY`, and applies those."""
-    config = load_config(values.config)
+def override_config(config: ConfigDict, values: flags.FlagValues, argv: Sequence[str]) -> list[str]:
+    """Gives each key a flag `--config.KEY`, and applies those. Returns the arguments that are not flags."""
     keys = traverse_util.flatten_dict(config.to_dict(), sep=".")
     overridable = {key: value for key, value in keys.items() if type(value) in _DEFINE_BY_TYPE}
     for key, value in overridable.items():
         _DEFINE_BY_TYPE[type(value)](f"config.{key}", value, "", flag_values=values)
-    extra = parse_flags(values, argv)
-    require(not extra, f"Unexpected argument {' '.join(extra)!r}. Write flags as --config.KEY=VALUE.")
+    arguments = parse_flags(values, argv)
     require(
         "method.name" not in overridable or values["config.method.name"].value == keys["method.name"],
         "method.name decides which keys exist, so a flag cannot change it. Use that method's config file.",
     )
     config.update_from_flattened_dict({key: values[f"config.{key}"].value for key in overridable})
-    return config
+    return arguments
+
+
+def config_flags(values: flags.FlagValues) -> list[str]:
+    return [f"--{key}={values[key].value}" for key in values if key.startswith("config.")]
 
 
 def exit_after(command: Callable[[Sequence[str]], None]) -> NoReturn:

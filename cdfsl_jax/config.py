@@ -1,18 +1,15 @@
 """Between config files, which are `ConfigDict`s, and the library's dataclasses."""
 
-import dataclasses
 import inspect
 import runpy
-import typing
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection
 from pathlib import Path
-from typing import Any
 
 from ml_collections import ConfigDict
 
-from cdfsl_jax.engine.experiment import Experiment
+from cdfsl_jax.engine.experiment import Experiment, from_settings
 from cdfsl_jax.engine.pretraining.settings import Pretraining
-from cdfsl_jax.engine.protocol import paper_of
+from cdfsl_jax.engine.protocol import default_experiment
 from cdfsl_jax.errors import InputError, first_line, require, require_choice
 from cdfsl_jax.methods.registry import find_recipe
 
@@ -26,11 +23,10 @@ SHIPPED_CONFIGS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _
 def defaults(method: str, *, demo: bool = False) -> ConfigDict:
     """Every key for a built-in method or `my_package.module:factory`, at the values of its paper's protocol.
 
-    That is AWCoL's paper for `awcol`, and TIR's for any other method.
+    That is AWCoL's paper for `awcol`, and TIR's for any other method. `fast` has its own models.
     With `demo`, the model, data and episode count are those of the TIR demo.
     """
-    recipe = find_recipe(method)()
-    config = ConfigDict(dataclasses.replace(paper_of(recipe).experiment, method=recipe).to_dict())
+    config = ConfigDict(default_experiment(find_recipe(method)()).to_dict())
     if demo:
         config.model.name = "google/siglip2-base-patch16-224"
         config.model.image_size = 112
@@ -69,14 +65,11 @@ def load_config(argument: str) -> ConfigDict:
 
 
 def to_experiment(config: ConfigDict) -> Experiment:
-    settings = config.to_dict()
-    options = settings.pop("method", {})
-    recipe = _build(find_recipe(options.pop("name", "finetune")), options, "method.")
-    return _build(Experiment, {**settings, "method": recipe}, "")
+    return Experiment.from_dict(config.to_dict())
 
 
 def to_pretraining(config: ConfigDict) -> Pretraining:
-    return _build(Pretraining, config.to_dict(), "")
+    return from_settings(Pretraining, config.to_dict())
 
 
 def _find_config(name: str) -> Path:
@@ -87,16 +80,3 @@ def _find_config(name: str) -> Path:
         return SHIPPED_CONFIGS / path.name
     shipped = ", ".join(f"configs/{file.name}" for file in sorted(SHIPPED_CONFIGS.glob("*.py")))
     raise InputError(f"There is no config file {name}. Give a path, or one of {shipped}.")
-
-
-def _build(factory: Callable[..., Any], values: Mapping[str, Any], prefix: str) -> Any:
-    """Calls `factory` with `values`, whose sections become the dataclasses that its parameters are annotated with."""
-    known = [prefix + name for name in inspect.signature(factory).parameters]
-    annotations = typing.get_type_hints(factory)
-    arguments = {}
-    for name, value in values.items():
-        require_choice("A config key", prefix + name, known)
-        section: Any = annotations.get(name)
-        is_section = isinstance(value, Mapping) and dataclasses.is_dataclass(section)
-        arguments[name] = _build(section, value, f"{prefix}{name}.") if is_section else value
-    return factory(**arguments)

@@ -2,7 +2,7 @@
 
 usage: python -m cdfsl_jax.main --config=FILE[:preset] [--config.KEY=VALUE ...] [--workdir=DIR] [--shard=I/N]
 
-  --config   configs/tir.py, awcol.py, pretrain.py, protonet.py, zero_shot.py, or a file of your own
+  --config   configs/tir.py, awcol.py, fast.py, pretrain.py, protonet.py, zero_shot.py, or a file of your own
   --workdir  where results go; by default a folder under runs/ that is named after the config
   --shard    run only episodes I, I + N, ..., or pre-train only those models; shards may share a work directory
 
@@ -13,10 +13,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from absl import flags
+from ml_collections import ConfigDict
 
 from cdfsl_jax import command_line
 from cdfsl_jax.analysis.summary import format_pretraining, format_summary
-from cdfsl_jax.config import to_experiment, to_pretraining
+from cdfsl_jax.config import load_config, to_experiment, to_pretraining
 from cdfsl_jax.engine.pretraining.loop import pretrain
 from cdfsl_jax.engine.runner import run
 from cdfsl_jax.engine.workdir import Shard, default_workdir
@@ -29,9 +30,11 @@ def main(argv: Sequence[str]) -> None:
         flags.DEFINE_string(name, default, "", flag_values=values)
     command_line.parse_flags(values, argv, known_only=True)
     require(values.config or values.help, "No config was given. Add --config=configs/tir.py for the demo.")
-    config = command_line.parse_config(values, argv) if values.config else None
-    if values.help or config is None:
-        print(__doc__, *(f"--{key}={values[key].value}" for key in values if key.startswith("config.")), sep="\n")
+    config = load_config(values.config) if values.config else ConfigDict()
+    extra = command_line.override_config(config, values, argv)
+    require(not extra, f"Unexpected argument {' '.join(extra)!r}. Write flags as --config.KEY=VALUE.")
+    if values.help:
+        print(__doc__, *command_line.config_flags(values), sep="\n")
         return
     shard = Shard.parse(values.shard)
     if "training" in config:

@@ -10,6 +10,7 @@ from tests import tiny_models
 from tests.helpers import write_classes
 
 jax.config.update("jax_num_cpu_devices", 4)
+jax.config.update("jax_disable_most_optimizations", True)  # For shared fixtures, which come before the one below.
 
 
 @pytest.fixture(scope="session", autouse=True)

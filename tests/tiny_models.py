@@ -27,7 +27,7 @@ def write(folder, family):
         shapes = _clip_shapes() if family == "clip" else _siglip_shapes()
         (_write_clip_tokenizer if family == "clip" else _write_siglip_tokenizer)(folder)
     (folder / "config.json").write_text(json.dumps({"model_type": family, **config}))
-    random = np.random.default_rng(0)
+    random = np.random.RandomState(0)  # Its stream is fixed, which the classifiers under tests/stored rely on.
     save_file({name: _draw(random, name, shape) for name, shape in shapes.items()}, folder / "model.safetensors")
     return folder
 

@@ -38,9 +38,13 @@ class Encoder:
         arrays = digest([self._frozen, self._traced.jaxpr.consts])
         return hashlib.sha256(f"{self._traced.lower().as_text()} {arrays}".encode()).hexdigest()
 
-    def __call__(self, views: Sequence[Any]) -> list[Any]:
-        """Up to `batch_size` images, each as `encode` takes it but without the batch axis, to their features."""
+    def padded(self, views: Sequence[Any]) -> Any:
+        """Up to `batch_size` images, each without a batch axis, to a full batch of features."""
         filled = [*views, *[views[-1]] * (self.batch_size - len(views))]
         batch = jax.device_put(jax.tree.map(lambda *images: np.stack(images), *filled), self._spread)
-        features = jax.device_get(self._encode(self._frozen, batch))
+        return self._encode(self._frozen, batch)
+
+    def __call__(self, views: Sequence[Any]) -> list[Any]:
+        """The features of each of those images, on the host."""
+        features = jax.device_get(self.padded(views))
         return [jax.tree.map(itemgetter(i), features) for i in range(len(views))]

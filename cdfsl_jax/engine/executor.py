@@ -50,6 +50,12 @@ def plan_layout(config: ExecutionConfig, episodes: int, image_size: int) -> Layo
     return Layout(tuple(devices), per_device, microbatch)
 
 
+def episode_key(seed: int, number: Any, draw: Any) -> jax.Array:
+    # Threefry is named because other generators' draws depend on `vmap` and on the device.
+    root = jax.random.key(np.uint32(seed), impl="threefry2x32")
+    return jax.random.fold_in(jax.random.fold_in(root, number), draw)
+
+
 class EpisodeInput(NamedTuple):
     number: int
     classes: np.ndarray
@@ -77,12 +83,11 @@ class Executor:
         self._mesh = Mesh(np.array(layout.devices), (_AXIS,))
         self._frozen = jax.device_put(method.frozen, NamedSharding(self._mesh, PartitionSpec()))
         self._start = self._over_episodes(self._start_episode, (0,))
-        steps = method.step if isinstance(method.step, tuple) else (method.step,)
         compiled = {
             step: self._over_episodes(partial(self._step_episode, step), (0, 0, 0, None), donate=(1,))
-            for step in set(steps)
+            for step in set(method.step_cycle)
         }
-        self._steps = [compiled[step] for step in steps]
+        self._steps = [compiled[step] for step in method.step_cycle]
         self._predict = self._over_episodes(self._predict_episode, (0, 0, 0))
 
     def run(self, episodes: Sequence[EpisodeInput], on_step: Callable[[], object] = lambda: None) -> list[Outcome]:
@@ -140,11 +145,6 @@ class Executor:
         batch = jax.tree.map(stack, *(episode._replace(classes=rows_of(episode.classes)) for episode in episodes))
         return jax.device_put(batch, NamedSharding(self._mesh, PartitionSpec(_AXIS)))
 
-    def _key(self, number: Any, draw: Any) -> jax.Array:
-        # Threefry is named because other generators' draws depend on `vmap` and on the device.
-        root = jax.random.key(np.uint32(self._seed), impl="threefry2x32")
-        return jax.random.fold_in(jax.random.fold_in(root, number), draw)
-
     def _start_episode(self, frozen: Any, episode: EpisodeInput) -> tuple[Any, Task, Any]:
         method, images = self._method, episode.images
         support, queries = (
@@ -153,11 +153,10 @@ class Executor:
         )
         labels: Any = images.support_labels
         task = Task(support, labels, episode.classes, queries if method.transductive else None)
-        return method.init(frozen, task, self._key(episode.number, 0)), task, queries
+        return method.init(frozen, task, episode_key(self._seed, episode.number, 0)), task, queries
 
-    def _step_episode(self, function: Step | None, frozen: Any, state: Any, task: Task, number: Any, step: Any) -> Any:
-        assert function, "A method with steps needs a step function."
-        state, loss = function(frozen, state, task, self._key(number, step + 1))
+    def _step_episode(self, function: Step, frozen: Any, state: Any, task: Task, number: Any, step: Any) -> Any:
+        state, loss = function(frozen, state, task, episode_key(self._seed, number, step + 1))
         return state, loss, self._method.watch(state).argmax(axis=1) if self._method.watch else None
 
     def _predict_episode(self, frozen: Any, state: Any, task: Task, queries: Any) -> Any:

@@ -1,5 +1,8 @@
 """The complete description of a run."""
 
+import inspect
+import typing
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, field, is_dataclass
 from pathlib import Path
 from typing import Any
@@ -8,10 +11,10 @@ from flax import traverse_util
 
 from cdfsl_jax.data.episodes import EpisodeConfig
 from cdfsl_jax.data.sources import DataConfig
-from cdfsl_jax.errors import require
+from cdfsl_jax.errors import require, require_choice
 from cdfsl_jax.methods.finetune import Finetune
 from cdfsl_jax.methods.method import Recipe
-from cdfsl_jax.methods.registry import recipe_name
+from cdfsl_jax.methods.registry import find_recipe, recipe_name
 from cdfsl_jax.models.loading import MAX_IMAGE_SIZE, ModelConfig
 
 
@@ -60,6 +63,12 @@ class Experiment:
         check_seed(self.seed)
         require(is_dataclass(self.method), "A method's recipe must be a dataclass, so that its options can be stored.")
 
+    @classmethod
+    def from_dict(cls, settings: Mapping[str, Any]) -> "Experiment":
+        options = dict(settings.get("method", {}))
+        recipe = from_settings(find_recipe(options.pop("name", "finetune")), options, "method.")
+        return from_settings(cls, {**settings, "method": recipe})
+
     def to_dict(self) -> dict[str, Any]:
         """The config's keys."""
         settings = stored_settings(self)
@@ -79,6 +88,19 @@ class Experiment:
 
 def check_seed(seed: int) -> None:
     require(0 <= seed < 2**32, "seed must be from 0 to 4294967295.")
+
+
+def from_settings(factory: Callable[..., Any], values: Mapping[str, Any], prefix: str = "") -> Any:
+    """Calls `factory` with `values`, whose sections become the dataclasses that its parameters are annotated with."""
+    known = [prefix + name for name in inspect.signature(factory).parameters]
+    annotations = typing.get_type_hints(factory)
+    arguments = {}
+    for name, value in values.items():
+        require_choice("A config key", prefix + name, known)
+        section: Any = annotations.get(name)
+        is_section = isinstance(value, Mapping) and is_dataclass(section)
+        arguments[name] = from_settings(section, value, f"{prefix}{name}.") if is_section else value
+    return factory(**arguments)
 
 
 def stored_settings(description: Any) -> dict[str, Any]:

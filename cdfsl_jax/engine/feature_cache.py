@@ -50,7 +50,7 @@ class FeatureCache:
 
     def features(self, indices: Iterable[int]) -> dict[int, Any]:
         """Each image's features, from memory, from disk or computed now."""
-        found = {index: self._recent.get(index) or self._read(index) for index in set(indices)}
+        found: dict[int, Any] = {index: self._recent.get(index) or self._read(index) for index in set(indices)}
         missing = sorted(index for index, leaves in found.items() if leaves is None)
 
         def load(index: int) -> tuple[int, Any]:
@@ -67,7 +67,7 @@ class FeatureCache:
             self._recent.move_to_end(index)
         while len(self._recent) * self._size > _MEMORY_BYTES:
             self._recent.popitem(last=False)
-        return {index: self._structure.unflatten(leaves) for index, leaves in found.items()}
+        return {index: jax.tree.unflatten(self._structure, leaves) for index, leaves in found.items()}
 
     def _path_of(self, index: int) -> Path:
         name = hashlib.sha256(self._dataset.identity(index)).hexdigest()

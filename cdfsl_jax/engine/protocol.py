@@ -9,6 +9,7 @@ from cdfsl_jax.data.episodes import EpisodeConfig
 from cdfsl_jax.data.sources import DataConfig
 from cdfsl_jax.engine.experiment import Experiment, PartnerConfig, deciding_settings, differing_keys
 from cdfsl_jax.engine.pretraining.settings import Pretraining
+from cdfsl_jax.methods import fast
 from cdfsl_jax.methods.awcol import Awcol
 from cdfsl_jax.methods.finetune import Finetune
 from cdfsl_jax.methods.method import Recipe
@@ -58,6 +59,16 @@ AWCOL = Paper(
 
 def paper_of(recipe: Recipe) -> Paper:
     return AWCOL if isinstance(recipe, Awcol) else TIR
+
+
+def default_experiment(recipe: Recipe) -> Experiment:
+    """The protocol of the recipe's paper. The fast recipe has none, and takes TIR's with its own models."""
+    experiment = replace(paper_of(recipe).experiment, method=recipe)
+    if isinstance(recipe, fast.Fast):
+        return replace(
+            experiment, model=ModelConfig(fast.MODEL), partner=PartnerConfig(fast.PARTNER, fast.PARTNER_SIZE)
+        )
+    return experiment
 
 
 def protocol_differences(experiment: Experiment, dataset: Dataset, inputs: dict[str, Any]) -> list[dict[str, Any]]:

@@ -132,6 +132,7 @@ class Pair:
             init=self.init,
             step=tuple(steps),
             predict=lambda frozen, state, task, queries: mean_average(state),
+            predict_unseen=self.predict_unseen if recipe.batch_norm == "source" else None,
             controls=lambda frozen, state, task, queries: controls(state),
             watch=mean_average,
             steps=recipe.steps,
@@ -187,6 +188,12 @@ class Pair:
             if recipe.support_weight:
                 total += recipe.support_weight * _cross_entropy(support, task.labels, None)
         return total, state
+
+    def predict_unseen(self, frozen: Any, state: State, task: Task, images: Any) -> jax.Array:
+        """New images have no moving average, so each model's present probabilities stand in for it."""
+        task = task._replace(queries=images)
+        first, second = (self._logits(frozen, task, model, member.learned)[1] for model, member in enumerate(state))
+        return jnp.logaddexp(jax.nn.log_softmax(first), jax.nn.log_softmax(second))
 
     def _averaged(self, member: Member, logits: jax.Array) -> Member:
         alpha = jnp.maximum(self.recipe.alpha_min, self.recipe.gamma * member.alpha)

@@ -142,7 +142,8 @@ class _VitLearner:
             }
 
         def finish(chunk: jax.Array) -> jax.Array:
-            tokens, options = self._tokens(variables, chunk), {"lora": self.lora}
+            tokens = self._tokens(variables, chunk)
+            options: dict[str, Any] = {"lora": self.lora}
             if self.sink and texts:
                 options["attention_fn"], options["carry"] = self.sink.prepare(variables, texts, tokens)
             return self.backbone.vit.bind(variables).finish(tokens, start=self._first_changed_block, **options)

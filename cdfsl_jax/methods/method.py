@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Protocol
 
 import jax
 
-from cdfsl_jax.errors import InputError
+from cdfsl_jax.errors import InputError, require
 from cdfsl_jax.models.backbone import Backbone
 
 MAX_STEPS = 1_000_000
@@ -48,6 +48,9 @@ class Method:
         cache: whether the engine may keep `encode`'s output on disk, and use it in other episodes and runs.
         controls: like `predict`, to other logits or probabilities by name, whose accuracies are reported beside it.
         watch: the state to logits for the queries, whose accuracy is recorded after every step.
+        predict_unseen: a transductive method's `predict` for images that need not be the task's queries. Without
+            it, the method cannot become a `Classifier`.
+        leave_one_out: `(frozen, task)` to logits for each support image from all the others, if that is cheap.
     """
 
     predict: Callable[[Any, Any, Task, Any], jax.Array]
@@ -63,6 +66,15 @@ class Method:
     cache: bool = False
     controls: Callable[[Any, Any, Task, Any], dict[str, jax.Array]] = lambda frozen, state, task, queries: {}
     watch: Callable[[Any], jax.Array] | None = None
+    predict_unseen: Callable[[Any, Any, Task, Any], jax.Array] | None = None
+    leave_one_out: Callable[[Any, Task], jax.Array] | None = None
+
+    def __post_init__(self) -> None:
+        require(self.step or not self.steps, "A method with steps needs a step function.")
+
+    @property
+    def step_cycle(self) -> tuple[Step, ...]:
+        return (self.step,) if callable(self.step) else self.step or ()
 
 
 @dataclass(frozen=True)

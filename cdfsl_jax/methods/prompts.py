@@ -1,6 +1,6 @@
 """Class names to prompts, and the share of the text tower's work that is the same for every episode."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -28,10 +28,20 @@ def require_text_encoder(backbone: Backbone, user: str) -> TextEncoder:
     return backbone.text
 
 
+def are_words(names: Sequence[str]) -> bool:
+    return any(character.isalpha() for name in names for character in name)
+
+
+def embed_classes(text: TextEncoder, setting: Setting, template: str) -> np.ndarray:
+    """The frozen tower's embedding of every class's prompt."""
+    tokenized = tokenize_classes(text, setting, template)
+    return for_all_classes(text.module.apply, text.load_weights(), text.look_up(tokenized.ids), tokenized.ends)
+
+
 def tokenize_classes(text: TextEncoder, setting: Setting, template: str) -> Tokenized:
     names = setting.class_names
     require(
-        any(character.isalpha() for name in names for character in name),
+        are_words(names),
         f"The classes have only numbers for names ({abridge(names)}), which a text tower cannot use. "
         "Set data.class_names to a CSV file with the columns class and name, or use configs/protonet.py.",
     )

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from cdfsl_jax.errors import require_choice
 from cdfsl_jax.methods.awcol import Awcol
+from cdfsl_jax.methods.fast import Fast
 from cdfsl_jax.methods.finetune import Finetune
 from cdfsl_jax.methods.method import Recipe
 from cdfsl_jax.methods.protonet import ProtoNet
@@ -12,6 +13,7 @@ from cdfsl_jax.plugins import PLUGIN_EXAMPLE, import_plugin, is_plugin
 
 RECIPES: dict[str, Callable[..., Recipe]] = {
     "awcol": Awcol,
+    "fast": Fast,
     "finetune": Finetune,
     "protonet": ProtoNet,
     "zero_shot": ZeroShot,

@@ -18,11 +18,7 @@ class ZeroShot:
 
     def build(self, setting: Setting) -> Method:
         text = prompts.require_text_encoder(setting.backbone, "Zero-shot classification")
-        tokenized = prompts.tokenize_classes(text, setting, self.prompt)
-        scale = text.logit_scale()
-        embeddings = prompts.for_all_classes(
-            text.module.apply, text.load_weights(), text.look_up(tokenized.ids), tokenized.ends
-        )
+        embeddings, scale = prompts.embed_classes(text, setting, self.prompt), text.logit_scale()
         return Method(
             encode=setting.backbone.features,
             predict=lambda frozen, state, task, queries: scale * cosines(queries, task.classes),

@@ -50,6 +50,8 @@ class Backbone:
     text: TextEncoder | None
     fingerprint: Callable[[], str]
     """Identifies the exact weights."""
+    pinned_name: str = ""
+    """For a model from the hub, `name@revision`, which will always give these weights."""
 
     @property
     def image_size(self) -> int:

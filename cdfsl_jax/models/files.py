@@ -11,11 +11,12 @@ from cdfsl_jax.errors import InputError, first_line, require
 
 
 class ModelFiles:
-    """Fetches files one by one as they are asked for, all from the same revision."""
+    """Fetches files one by one as they are asked for, all from one revision: the latest, or `name@revision`."""
 
     def __init__(self, name: str) -> None:
         self.name = name
-        self._revision: str | None = None
+        self._repository, _, revision = name.partition("@")
+        self._revision = revision or None
         self._is_local = Path(name).expanduser().is_dir()
         config = self.find("config.json")
         if config is None:
@@ -23,6 +24,10 @@ class ModelFiles:
         self.folder = config.parent
         if not self._is_local:
             self._revision = self.folder.name
+
+    @property
+    def pinned_name(self) -> str:
+        return "" if self._is_local else f"{self._repository}@{self._revision}"
 
     def find(self, filename: str) -> Path | None:
         """The file's path on this machine, or None if the model has no such file."""
@@ -32,11 +37,11 @@ class ModelFiles:
         try:
             # The cache also remembers which files a revision lacks, which lets a fetched model load offline.
             cached = self._revision and huggingface_hub.try_to_load_from_cache(
-                self.name, filename, revision=self._revision
+                self._repository, filename, revision=self._revision
             )
             if cached is huggingface_hub._CACHED_NO_EXIST:
                 return None
-            return Path(huggingface_hub.hf_hub_download(self.name, filename, revision=self._revision))
+            return Path(huggingface_hub.hf_hub_download(self._repository, filename, revision=self._revision))
         except RemoteEntryNotFoundError:
             return None
         except HFValidationError as error:

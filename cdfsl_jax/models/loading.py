@@ -65,7 +65,7 @@ def load_backbone(config: ModelConfig) -> Backbone:
         f"{config.name} has no weights. Pre-train it with configs/pretrain.py, or name timm/resnet18.a1_in1k.",
     )
     files = ModelFiles(config.name)
-    architecture = _read_architecture(files, config.resolved_dtype())
+    architecture = read_architecture(files, config.resolved_dtype())
     vision = _at_image_size(architecture.vision, config.image_size)
     checkpoint = cache(lambda: _open_checked(files, architecture))
     # timm keeps the preprocessing in config.json.
@@ -81,6 +81,7 @@ def load_backbone(config: ModelConfig) -> Backbone:
         std=tuple(preprocessor.get("image_std", architecture.std)),
         text=text,
         fingerprint=lambda: checkpoint().sha256(),
+        pinned_name=files.pinned_name,
     )
 
 
@@ -112,6 +113,7 @@ def _from_pretraining(config: ModelConfig, step: Path) -> Backbone:
     return replace(
         backbone,
         name=config.name,
+        pinned_name="",
         module=vision,
         load_weights=weights,
         text=None,
@@ -127,7 +129,7 @@ def _pixels(vision: VisionTransformer | ResNet) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct((1, vision.image_size, vision.image_size, 3), jnp.float32)
 
 
-def _read_architecture(files: ModelFiles, dtype: str) -> Architecture:
+def read_architecture(files: ModelFiles, dtype: str) -> Architecture:
     settings = files.read_json("config.json")
     family = settings.get("model_type") or settings.get("architecture")
     if family in RESNETS:

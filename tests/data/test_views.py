@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from cdfsl_jax.data.views import augmented_views, crop, resize
+from cdfsl_jax.data.views import augmented_views, crop, random_crop, resize
 
 
 def test_resize_keeps_the_edges_and_crop_takes_the_centre_of_257():
@@ -32,3 +32,15 @@ def test_the_five_views():
         assert np.mean(np.abs(degrees(images)) > 90) == pytest.approx(0.5, abs=0.1)
     assert len(np.unique(everything[:, 32, 32])) > 30
     assert len(np.unique(degrees(everything))) > 30
+
+
+def test_a_random_crop_keeps_to_its_areas_and_shapes():
+    # Red counts columns and green rows, so the corners of a crop say where it was taken.
+    columns, rows = np.meshgrid(np.arange(200), np.arange(200))
+    image, random = Image.fromarray(np.stack([columns, rows, rows], -1).astype(np.uint8)), np.random.RandomState(0)
+    crops = [np.asarray(random_crop(image, 200, random), int) for _ in range(300)]
+    width, height = np.transpose([crop[-1, -1, :2] - crop[0, 0, :2] + 1 for crop in crops])
+    areas, ratios = width * height / 200**2, width / height
+    assert 0.075 < areas.min() < 0.1 < 0.9 < areas.max() <= 1
+    assert 0.73 < ratios.min() < 0.78 < 1.3 < ratios.max() < 1.36
+    assert random_crop(image.crop((0, 0, 200, 2)), 8, random).size == (8, 8)

@@ -8,9 +8,10 @@ from cdfsl_jax.config import load_config, to_experiment
 from cdfsl_jax.engine.protocol import protocol_differences
 
 
-def differences(experiment, images=27_000, image_size=224):
+def differences(experiment, images=27_000, image_size=224, **inputs):
+    inputs = {"image_size": image_size, "weights": {"name": experiment.model.name}, **inputs}
     dataset = cdfsl.Dataset(tuple("abcdefghij"), np.arange(images) % 10, ("",) * images, load=None)
-    return {d["key"]: (d["run"], d["paper"]) for d in protocol_differences(experiment, dataset, image_size)}
+    return {d["key"]: (d["run"], d["paper"]) for d in protocol_differences(experiment, dataset, inputs)}
 
 
 @pytest.mark.parametrize("preset", ["paper", "paper_1shot"])
@@ -21,6 +22,17 @@ def test_the_paper_presets_do_not_differ(preset):
 def test_the_same_protocol_in_other_words_does_not_differ():
     recipe = cdfsl.Finetune(adapters="lora_vision, coop,lora_text", logit_scale=4.0)
     assert differences(cdfsl.Experiment(method=recipe, seed=3, execution=cdfsl.ExecutionConfig(microbatch=2))) == {}
+
+
+def test_awcol_is_compared_with_its_own_paper_and_so_is_its_pre_training():
+    experiment = to_experiment(load_config("configs/awcol.py:paper"))
+    source = load_config("configs/pretrain.py").to_dict() | {"steps": 40_000, "images": 38_400}
+    first, second = ({"name": name, "sha256": name, "image_size": 224, "pretraining": source} for name in "ab")
+    assert differences(experiment, weights=first, partner=second) == {}
+    assert list(differences(experiment, weights=first, partner=first)) == ["partner (weights)"]
+    assert differences(experiment, weights=first, partner=second | {"pretraining": source | {"steps": 500}}) == {
+        "partner (pre-training's steps)": (500, 40_000)
+    }
 
 
 def test_every_change_is_named():

@@ -1,0 +1,1 @@
+"""A classifier from a few examples of each class: fitting, storing and applying it."""

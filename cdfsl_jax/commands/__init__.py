@@ -1,0 +1,1 @@
+"""The subcommands of `cdfsl`, one in each module."""

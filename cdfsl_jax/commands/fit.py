@@ -1,0 +1,86 @@
+"""usage: cdfsl fit FOLDER --out=DIR [--descriptions=FILE.csv] [--unlabelled=FOLDER] [--overwrite]
+                 [--config=FILE[:preset] --config.KEY=VALUE ...]
+
+Makes a classifier from a folder with one subfolder of examples for each class.
+
+  --out           the folder to save it in
+  --descriptions  a table with the columns class and name, for classes whose folder names say little
+  --unlabelled    further images to learn from, without labels; this selects configs/fast.py:transductive
+  --overwrite     replace the classifier that is in --out
+  --config        the recipe; by default configs/fast.py
+"""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from absl import flags
+
+from cdfsl_jax import command_line
+from cdfsl_jax.classifier import storage
+from cdfsl_jax.classifier.diagnosis import LeaveOneOut
+from cdfsl_jax.classifier.estimator import Classifier, labelled_folder
+from cdfsl_jax.config import load_config, to_experiment
+from cdfsl_jax.data.renaming import new_names
+from cdfsl_jax.errors import counted, require
+
+_MAX_LISTED = 10
+
+
+def run(argv: Sequence[str]) -> None:
+    values = command_line.new_flags()
+    for name in ("out", "descriptions", "unlabelled", "config"):
+        flags.DEFINE_string(name, "", "", flag_values=values)
+    flags.DEFINE_bool("overwrite", False, "", flag_values=values)
+    command_line.parse_flags(values, argv, known_only=True)
+    config = load_config(values.config or "configs/fast.py" + ":transductive" * bool(values.unlabelled))
+    require("method" in config, f"{values.config} describes no method. Use a config such as configs/fast.py.")
+    # The folder takes the place of these keys, so no flag may seem to set them.
+    del config.episodes
+    config.data = {"view": config.data.view}
+    arguments = command_line.override_config(config, values, argv)
+    if values.help:
+        print(__doc__, *command_line.config_flags(values), sep="\n")
+        return
+    require(len(arguments) == 1 and values.out, "Give a folder and --out, as in: cdfsl fit examples --out=classifier")
+    experiment, out = to_experiment(config), Path(values.out).expanduser()
+    storage.check_destination(out, values.overwrite)
+
+    images, labels = labelled_folder(arguments[0])
+    descriptions = None
+    if values.descriptions:
+        classes = sorted(set(labels))
+        names, warnings = new_names(classes, Path(values.descriptions).expanduser())
+        descriptions = dict(zip(classes, names, strict=True))
+        for warning in warnings:
+            print(f"Warning: {warning}")
+    classifier = Classifier(
+        experiment.method,
+        experiment.model,
+        experiment.partner,
+        descriptions=descriptions,
+        view=experiment.data.view,
+        seed=experiment.seed,
+        execution=experiment.execution,
+        progress=True,
+    )
+    classifier.fit(images, labels, unlabelled=values.unlabelled or None).save(out, overwrite=values.overwrite)
+    print(f"Saved a classifier of {len(classifier.classes_)} classes, from {len(images):,} examples, in {out}.")
+    for line in _describe(classifier.leave_one_out_):
+        print(line)
+
+
+def _describe(estimate: LeaveOneOut | None) -> Iterator[str]:
+    if estimate is None:
+        yield "There is no estimate of accuracy: that needs the fast recipe, and a class with two examples or more."
+        return
+    low, high = estimate.interval
+    yield (
+        f"Leave-one-out accuracy: {estimate.accuracy:.0f}% "
+        f"({estimate.correct} of {estimate.examples}; 95% interval {low:.0f}% to {high:.0f}%)."
+    )
+    if estimate.suspects:
+        yield f"{counted(len(estimate.suspects), 'example looks', 'examples look')} mislabelled:"
+    for _, path, label, looks_like, probability in estimate.suspects[:_MAX_LISTED]:
+        yield f"  {path}: labelled {label}, but looks like {looks_like} ({probability:.0%})"
+    if len(estimate.suspects) > _MAX_LISTED:
+        yield f"  and {len(estimate.suspects) - _MAX_LISTED:,} more"

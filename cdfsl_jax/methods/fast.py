@@ -1,0 +1,94 @@
+"""Our own recipe: ridge regression on frozen descriptions from two ViTs, with the class names as a prior.
+
+It takes no gradient. `descriptors` says what is taken from the models, and `regression` what is done with it.
+"""
+
+import logging
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+
+from cdfsl_jax.errors import require, require_choice
+from cdfsl_jax.methods import prompts
+from cdfsl_jax.methods.descriptors import MAX_VIEWS, describe
+from cdfsl_jax.methods.method import Method, Setting
+from cdfsl_jax.methods.regression import Regression
+
+MODEL, PARTNER, PARTNER_SIZE = "google/siglip2-base-patch16-224", "facebook/dinov2-small", 112
+_OF_MODEL = ("output", "mean", "spread", "peak", "covariance")
+_OF_PARTNER = ("summary", "peak")
+DESCRIPTORS = (*_OF_MODEL, *(f"partner_{name}" for name in _OF_PARTNER))
+MAX_ROUNDS = 1000
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Fast:
+    transductive: bool = False
+    descriptors: str = ",".join(DESCRIPTORS)
+    views: int = 1
+    """How many of upright, turned by 90 degrees, mirrored and upside down the model sees."""
+    partner_views: int = 4
+    text_weight: float = 5.0
+    """The factor on the cosine with each class's prompt. 0 ignores the names."""
+    prompt: str = prompts.DEFAULT_TEMPLATE
+    ridge: float = 0.03
+    rounds: int = 6
+    query_ridge: float = 0.12
+    """Takes the place of `ridge` once the queries have labels."""
+
+    def __post_init__(self) -> None:
+        names = {name.strip() for name in self.descriptors.split(",")}
+        for name in sorted(names):
+            require_choice("method.descriptors", name, DESCRIPTORS)
+        object.__setattr__(self, "descriptors", ",".join(name for name in DESCRIPTORS if name in names))
+        for key in ("views", "partner_views"):
+            require(1 <= getattr(self, key) <= MAX_VIEWS, f"method.{key} must be from 1 to {MAX_VIEWS}.")
+        for key in ("ridge", "query_ridge"):
+            require(1e-4 <= getattr(self, key) < math.inf, f"method.{key} must be a finite number, 0.0001 or more.")
+        require(0 <= self.text_weight < math.inf, "method.text_weight must be a finite number, 0 or more.")
+        require(1 <= self.rounds <= MAX_ROUNDS, f"method.rounds must be from 1 to {MAX_ROUNDS}.")
+        prompts.check_template(self.prompt)
+
+    def build(self, setting: Setting) -> Method:
+        backbones = [setting.backbone, *([setting.partner] if setting.partner else [])]
+        sizes = tuple(backbone.vit.image_size for backbone in backbones)
+        regression = self.regression(setting.way, has_partner=setting.partner is not None)
+
+        def encode(frozen: Any, images: tuple[jax.Array, ...]) -> dict[str, jax.Array]:
+            """Every descriptor, used or not, so that all choices of them share one cache."""
+            found = describe(setting.backbone, frozen[0], images[0], _OF_MODEL, self.views)
+            if setting.partner:
+                theirs = describe(setting.partner, frozen[1], images[1], _OF_PARTNER, self.partner_views)
+                found |= {f"partner_{name}": value for name, value in theirs.items()}
+            return found
+
+        return Method(
+            class_inputs=self._class_embeddings(setting),
+            frozen=[backbone.load_weights() for backbone in backbones],
+            encode=encode,
+            init=regression.fit,
+            predict=regression.predict,
+            predict_unseen=regression.predict,
+            leave_one_out=regression.leave_one_out,
+            transductive=self.transductive,
+            image_sizes=sizes,
+            cache=True,
+        )
+
+    def regression(self, way: int, has_partner: bool) -> Regression:
+        used = tuple(name for name in self.descriptors.split(",") if has_partner or name in _OF_MODEL)
+        require(used, "method.descriptors names only those of a partner. Set partner.name, or add others.")
+        return Regression(used, way, self.text_weight, self.ridge, self.query_ridge, self.rounds)
+
+    def _class_embeddings(self, setting: Setting) -> Any:
+        text = setting.backbone.text
+        if not (text and self.text_weight):
+            return None
+        if not prompts.are_words(setting.class_names):
+            logger.warning("Warning: the classes have only numbers for names, so their names are not used.")
+            return None
+        return prompts.embed_classes(text, setting, self.prompt)

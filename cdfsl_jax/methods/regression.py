@@ -1,0 +1,130 @@
+"""The fast recipe's classifier for one episode, from frozen descriptors to calibrated logits.
+
+With unlabelled queries, it labels them in rounds. Each gets the soft label that the regression on all the other images
+gives it, so that it does not merely confirm its own.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from cdfsl_jax.methods.method import Task
+from cdfsl_jax.methods.ridge import Examples, Head, Solution, solve
+from cdfsl_jax.models.similarity import cosines, unit
+
+# Scores lie between about 0 and 1, and a sharpness is the factor that makes them logits.
+_USUAL_SHARPNESS, _SHARPNESS_SPREAD = 9.0, 0.6
+_FIRST_ROUND_SHARPNESS, _ROUND_SHARPNESS = 4.0, 10.0
+_SUPPORT_WEIGHT = 2.0  # Against a query's 1.
+_ANCHOR = 0.3  # The share of the inductive scores that is added to the transductive ones.
+_SIGNATURE_WIDTH, _SAME_IMAGE = 32, 1e-6
+
+
+class Transduction(NamedTuple):
+    head: Head
+    signatures: jax.Array
+    """What recognises an unlabelled image that was fitted on."""
+    left_out: jax.Array
+    """Such an image's scores, which the head would bias towards the label that it was given."""
+
+
+class Fitted(NamedTuple):
+    centres: dict[str, jax.Array]
+    """Of each descriptor, over the images that were fitted on."""
+    head: Head
+    sharpness: jax.Array
+    transduction: Transduction | None = None
+
+
+@dataclass(frozen=True)
+class Regression:
+    descriptors: tuple[str, ...]
+    way: int
+    text_weight: float
+    ridge: float
+    query_ridge: float
+    rounds: int
+
+    @jax.default_matmul_precision("highest")
+    def fit(self, frozen: Any, task: Task, key: Any) -> Fitted:
+        known, count = jax.nn.one_hot(task.labels, self.way), len(task.labels)
+        images = task.support
+        if task.queries is not None:
+            images = jax.tree.map(lambda *parts: jnp.concatenate(parts), task.support, task.queries)
+        centres = self._centres(images)
+        examples = self._examples(images, centres, task.classes)
+        support = Examples(*(rows[:count] for rows in examples))
+        gram = examples.features @ examples.features.T
+        head = solve(gram[:count, :count], support.prior, known, self.ridge).head(support)
+        if task.queries is None:
+            return Fitted(centres, head, self._cross_validate(gram, support.prior, known)[1])
+
+        inductive = head.scores(examples)[count:]
+
+        def relabel(logits: jax.Array) -> tuple[Solution, jax.Array]:
+            memberships = jnp.concatenate([_SUPPORT_WEIGHT * known, jax.nn.softmax(logits)])
+            solution = solve(gram, examples.prior, memberships, self.query_ridge)
+            return solution, solution.left_out[count:] + _ANCHOR * inductive
+
+        logits = _FIRST_ROUND_SHARPNESS * inductive
+        logits = jax.lax.fori_loop(1, self.rounds, lambda _, logits: _ROUND_SHARPNESS * relabel(logits)[1], logits)
+        solution, scores = relabel(logits)
+        transduction = Transduction(solution.head(examples), _signatures(task.queries), scores)
+        return Fitted(centres, head, _sharpness_from_agreement(scores), transduction)
+
+    @jax.default_matmul_precision("highest")
+    def predict(self, frozen: Any, fitted: Fitted, task: Task, queries: Any) -> jax.Array:
+        examples = self._examples(queries, fitted.centres, task.classes)
+        scores = fitted.head.scores(examples)
+        if fitted.transduction:
+            head, signatures, left_out = fitted.transduction
+            distances = jnp.sum((_signatures(queries)[:, None] - signatures) ** 2, axis=-1)
+            was_fitted_on = distances.min(axis=1, keepdims=True) < _SAME_IMAGE
+            scores = jnp.where(
+                was_fitted_on, left_out[distances.argmin(axis=1)], head.scores(examples) + _ANCHOR * scores
+            )
+        return fitted.sharpness * scores
+
+    @jax.default_matmul_precision("highest")
+    def leave_one_out(self, frozen: Any, task: Task) -> jax.Array:
+        features, prior = self._examples(task.support, self._centres(task.support), task.classes)
+        scores, sharpness = self._cross_validate(features @ features.T, prior, jax.nn.one_hot(task.labels, self.way))
+        return sharpness * scores
+
+    def _cross_validate(self, gram: jax.Array, prior: jax.Array, known: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """The examples' left-out scores, and the sharpness that they make likeliest, under a log-normal prior."""
+        scores = solve(gram, prior, known, self.ridge, intercept=True).left_out
+        deviations = jnp.linspace(-4, 3, 141)
+        candidates = _USUAL_SHARPNESS * jnp.exp(_SHARPNESS_SPREAD * deviations)
+        has_classmate = known @ known.sum(axis=0) > 1
+        losses = jax.vmap(lambda sharpness: optax.softmax_cross_entropy(sharpness * scores, known))(candidates)
+        return scores, candidates[jnp.argmin(jnp.sum(losses * has_classmate, axis=1) + deviations**2 / 2)]
+
+    def _centres(self, images: Any) -> dict[str, jax.Array]:
+        return {name: images[name].mean(axis=0) for name in self.descriptors}
+
+    def _examples(self, images: Any, centres: dict[str, jax.Array], texts: jax.Array | None) -> Examples:
+        parts = [unit(images[name] - centres[name]) for name in self.descriptors]
+        features = jnp.concatenate(parts, axis=1) / math.sqrt(len(parts))
+        if texts is None:
+            return Examples(features, jnp.zeros((len(features), self.way)))
+        prior = self.text_weight * cosines(images["output"], texts)
+        return Examples(features, prior - prior.mean(axis=1, keepdims=True))
+
+
+def _sharpness_from_agreement(scores: jax.Array) -> jax.Array:
+    """Self-training makes any labelling look sure. But a true one lets each query be predicted better from the others.
+
+    The line was fitted to the best sharpness of five-way episodes.
+    """
+    way = scores.shape[1]
+    agreement = scores.max(axis=1).mean() * way / (way - 1)
+    return jnp.clip(17.5 * (agreement - 0.48), 1, 10)
+
+
+def _signatures(images: Any) -> jax.Array:
+    return unit(images["mean"][:, :_SIGNATURE_WIDTH])

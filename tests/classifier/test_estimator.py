@@ -1,0 +1,183 @@
+import json
+import shutil
+
+import numpy as np
+import pytest
+from PIL import Image
+from sklearn.base import clone
+from sklearn.exceptions import NotFittedError
+
+import cdfsl_jax as cdfsl
+from cdfsl_jax.classifier import storage
+from cdfsl_jax.classifier.images import as_image, as_sequence
+from tests import tiny_models
+from tests.helpers import REPOSITORY, write_classes
+
+COUNTS = {"red": 6, "green": 3, "deep_blue": 1}
+TUNING = cdfsl.Finetune(steps=2, lora=cdfsl.LoraConfig(rank=2, learning_rate=0.01), tir=cdfsl.TirConfig(blocks="3"))
+LAST_BLOCK = cdfsl.LearnerConfig(last_blocks=1, lora_rank=2)
+CO_LEARNING = cdfsl.Awcol(steps=2, turn=1, batch_norm="source", first=LAST_BLOCK, second=LAST_BLOCK)
+
+
+def tiny_classifier(models, method=None, **options):
+    partner = cdfsl.PartnerConfig("" if isinstance(method, cdfsl.Finetune) else models["dinov2"])
+    execution = cdfsl.ExecutionConfig(microbatch=4)
+    return cdfsl.Classifier(method, cdfsl.ModelConfig(models["clip"]), partner, execution=execution, **options)
+
+
+@pytest.fixture(scope="module")
+def examples(tmp_path_factory):
+    root = tmp_path_factory.mktemp("examples")
+    write_classes(root, COUNTS)
+    return root
+
+
+@pytest.fixture(scope="module")
+def fitted(models, examples):
+    return tiny_classifier(models, cdfsl.Fast(text_weight=0.1), descriptions={"red": "a ripe tomato"}).fit(examples)
+
+
+@pytest.fixture
+def saved(fitted, tmp_path):
+    fitted.save(tmp_path / "saved")
+    return tmp_path / "saved"
+
+
+def test_unequal_classes_are_learned_from_a_folder(fitted, colours):
+    assert fitted.classes_.tolist() == ["deep_blue", "green", "red"]
+    for name in COUNTS:
+        assert fitted.predict(colours / name).tolist() == [name] * 8
+    assert (fitted.leave_one_out_.correct, fitted.leave_one_out_.examples, fitted.leave_one_out_.suspects) == (9, 9, [])
+
+
+def test_paths_images_and_arrays_give_the_same(fitted, colours):
+    paths = list(cdfsl.find_images(colours / "grey"))[:5]
+    wanted, pixels = fitted.predict_proba(paths), np.array([Image.open(path) for path in paths])
+    np.testing.assert_allclose(wanted.sum(axis=1), 1, atol=1e-6)
+    for form in (map(str, paths), np.array(paths), map(Image.open, paths), pixels, list(pixels / 255)):
+        np.testing.assert_array_equal(fitted.predict_proba(form), wanted)
+    np.testing.assert_allclose(fitted.predict_proba(paths[4]), wanted[4:], atol=1e-6)
+    assert fitted.predict([]).shape == (0,)
+
+
+@pytest.mark.parametrize(
+    ("array", "message"),
+    [
+        (np.full((4, 4, 3), 200.0), "run from 200 to 200"),
+        (np.full((4, 4), np.nan), "run from nan"),
+        (np.zeros((3, 8, 8), np.uint8), r"shape is \(3, 8, 8\)"),
+    ],
+)
+def test_an_ambiguous_array_is_refused(array, message):
+    with pytest.raises(cdfsl.InputError, match=message):
+        as_image(array)
+
+
+def test_one_array_is_not_mistaken_for_a_batch_of_its_rows():
+    with pytest.raises(cdfsl.InputError, match="Put a single image in a list"):
+        as_sequence(np.zeros((8, 8, 3), np.uint8))
+
+
+def test_two_numbered_classes_and_a_mislabelled_example(models, colours):
+    paths = list(cdfsl.find_images(colours / "red", colours / "green"))
+    labels = [7] * 8 + [3] * 8
+    labels[2] = 3
+    classifier = clone(tiny_classifier(models))
+    with pytest.raises(NotFittedError):
+        classifier.predict(paths)
+    assert classifier.fit(paths, labels).classes_.tolist() == [3, 7]
+    assert classifier.leave_one_out_.suspects[0][:4] == (2, str(paths[2]), 3, 7)
+    assert classifier.score(paths[8:], labels[8:]) == 1
+
+
+@pytest.mark.parametrize(
+    ("method", "images", "labels", "options", "message"),
+    [
+        (None, 3, ["a", "b"], {}, "3 images but 2 labels"),
+        (None, 2, ["a", "a"], {}, "two classes or more"),
+        (None, 2, ["a", np.nan], {}, "all strings or all integers"),
+        (None, 2, None, {}, "needs labels"),
+        (None, 10_002, [0, 1] * 5001, {}, "at most 10,000 images"),
+        (cdfsl.Fast(transductive=True), 2, [0, 1], {}, "needs unlabelled images"),
+        (cdfsl.ProtoNet(), 2, [0, 1], {"unlabelled": ["x.png"]}, "does not use unlabelled"),
+        (cdfsl.Awcol(), 2, [0, 1], {"unlabelled": ["x.png"]}, "batch_norm=source"),
+    ],
+)
+def test_what_cannot_be_fitted_is_refused(models, method, images, labels, options, message):
+    with pytest.raises(cdfsl.InputError, match=message):
+        tiny_classifier(models, method).fit(["absent.png"] * images, labels, **options)
+
+
+@pytest.mark.parametrize("method", [None, TUNING, CO_LEARNING], ids=["fast transductive", "tir", "awcol"])
+def test_a_loaded_classifier_predicts_exactly_the_same(models, examples, colours, tmp_path, method):
+    unlabelled = None if method is TUNING else colours / "green"
+    classifier = tiny_classifier(models, method).fit(examples, unlabelled=unlabelled)
+    classifier.save(tmp_path / "saved")
+    images = list(cdfsl.find_images(colours))[::7]
+    wanted = classifier.predict_proba(images)
+    assert np.ptp(wanted, axis=0).max() > 0.01
+    np.testing.assert_array_equal(cdfsl.Classifier.load(tmp_path / "saved").predict_proba(images), wanted)
+    stored = storage.read(tmp_path / "saved")[1]
+    assert not [name for name in stored if "optimizer" in name or ("support" in name and method is not CO_LEARNING)]
+
+
+def test_it_moves_with_its_models_and_refuses_other_weights(fitted, saved, models, colours, tmp_path):
+    rewrite(saved, lambda description: description["settings"]["partner"].update(name="/another/machine"))
+    with pytest.raises(cdfsl.InputError, match=r"is not on this machine.*--partner"):
+        cdfsl.Classifier.load(saved)
+    moved = shutil.copytree(models["dinov2"], tmp_path / "moved")
+    assert cdfsl.Classifier.load(saved, partner=moved).predict(colours / "red").tolist() == ["red"] * 8
+    weights = moved / "model.safetensors"
+    weights.write_bytes(weights.read_bytes()[:-1] + b"\0")
+    with pytest.raises(cdfsl.InputError, match="has other weights"):
+        cdfsl.Classifier.load(saved, partner=moved)
+
+
+def test_nothing_is_overwritten_unless_asked_and_a_failed_save_loses_nothing(fitted, saved, examples, monkeypatch):
+    with pytest.raises(cdfsl.InputError, match="already holds a classifier"):
+        fitted.save(saved)
+    with pytest.raises(cdfsl.InputError, match="holds other files"):
+        fitted.save(examples, overwrite=True)
+    before = storage.read(saved)
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(storage, "write_json", lambda *arguments: 1 / 0)
+        storage.write(saved, {}, {"other": np.ones(1)}, overwrite=True)
+    np.testing.assert_equal(storage.read(saved), before)
+    fitted.save(saved, overwrite=True)
+    assert sorted(path.suffix for path in saved.iterdir()) == [".json", ".safetensors"]
+
+
+def rewrite(folder, change):
+    description = json.loads((folder / "classifier.json").read_text())
+    change(description)
+    (folder / "classifier.json").write_text(json.dumps(description))
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda folder: next(folder.glob("arrays*")).write_bytes(b"short"), "incomplete or damaged"),
+        (lambda folder: next(folder.glob("arrays*")).unlink(), "incomplete or damaged"),
+        (lambda folder: rewrite(folder, lambda d: d.pop("classes")), "incomplete or damaged"),
+        (lambda folder: rewrite(folder, lambda d: d["classes"].pop()), "incomplete or damaged"),
+        (lambda folder: rewrite(folder, lambda d: d.update(format=2)), "newer cdfsl_jax"),
+        (lambda folder: rewrite(folder, lambda d: d["settings"]["method"].update(name="pytest:fail")), "run the code"),
+        (lambda folder: rewrite(folder, lambda d: d["settings"]["model"].update(name="pytest:fail")), "run the code"),
+        (shutil.rmtree, "holds no classifier.json"),
+    ],
+)
+def test_a_bad_classifier_is_refused(saved, damage, message):
+    damage(saved)
+    with pytest.raises(cdfsl.InputError, match=message):
+        cdfsl.Classifier.load(saved)
+
+
+@pytest.mark.parametrize("name", ["fast", "finetune"])
+def test_classifiers_of_format_1_still_predict_the_same(name, tmp_path):
+    """Those under tests/stored are as that format wrote them, on the tiny CLIP. They must never be regenerated."""
+    stored = REPOSITORY / "tests" / "stored" / f"classifier_1_{name}"
+    loaded = cdfsl.Classifier.load(stored, model=tiny_models.write(tmp_path, "clip"))
+    images = np.random.RandomState(0).randint(0, 256, (3, 4, 4, 3))
+    np.testing.assert_allclose(
+        loaded.predict_proba(images), json.loads((stored / "expected.json").read_text()), atol=1e-3
+    )

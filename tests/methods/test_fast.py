@@ -1,0 +1,136 @@
+"""The fast recipe's parts against NumPy, SciPy and scikit-learn."""
+
+from dataclasses import replace
+
+import jax
+import numpy as np
+import pytest
+import scipy.linalg
+from sklearn.linear_model import Ridge
+from sklearn.preprocessing import normalize
+
+import cdfsl_jax as cdfsl
+from cdfsl_jax.methods import descriptors
+from cdfsl_jax.methods.ridge import Examples, solve
+from tests.helpers import episodes_in, small_experiment
+
+
+def test_the_head_and_its_left_out_scores_are_scikit_learns_weighted_ridge():
+    random = np.random.default_rng(0)
+    labels = np.array([0, 0, 0, 0, 0, 1, 1, 2, 2, 2])
+    features, prior = random.normal(size=(14, 20)), random.normal(0, 0.2, (14, 3))
+    known = Examples(features[:10].astype(np.float32), prior[:10].astype(np.float32))
+    solution = jax.jit(solve)(known.features @ known.features.T, known.prior, np.eye(3)[labels], 0.3)
+
+    weights = 10 / 3 / np.bincount(labels)[labels]
+    inputs = normalize(features - np.average(features[:10], axis=0, weights=weights))
+    offsets = prior - np.average(prior[:10], axis=0, weights=weights)
+    residuals = np.eye(3)[labels] - 1 / 3 - offsets[:10]
+
+    def scores(rows):
+        return (
+            Ridge(0.3, fit_intercept=False).fit(inputs[rows], residuals[rows], weights[rows]).predict(inputs) + offsets
+        )
+
+    np.testing.assert_allclose(solution.head(known).scores(Examples(features, prior)), scores(np.arange(10)), atol=1e-4)
+    left_out = [scores(np.delete(np.arange(10), place))[place] for place in range(10)]
+    np.testing.assert_allclose(solution.left_out, left_out, atol=1e-4)
+
+
+def clusters(seed, separation, shot=3, counts=(12, 12, 12)):
+    """A task of one descriptor, and its queries' labels."""
+    random = np.random.default_rng(seed)
+    labels = np.concatenate([np.arange(3).repeat(shot), np.arange(3).repeat(counts)])
+    features = separation * random.normal(size=(3, 60))[labels] + random.normal(size=(len(labels), 60))
+    support, queries = np.split(features.astype(np.float32), [3 * shot])
+    return cdfsl.Task({"mean": support}, labels[: 3 * shot], None, {"mean": queries}), labels[3 * shot :]
+
+
+def mean_accuracy(function, **options):
+    tasks, labels = jax.tree.map(lambda *leaves: np.stack(leaves), *(clusters(seed, **options) for seed in range(150)))
+    return 100 * np.mean(jax.jit(jax.vmap(function))(tasks).argmax(axis=-1) == labels)
+
+
+REGRESSION = cdfsl.Fast(descriptors="mean").regression(3, has_partner=False)
+
+
+def transductive(task):
+    return REGRESSION.predict(None, REGRESSION.fit(None, task, None), task, task.queries)
+
+
+def inductive(task):
+    return REGRESSION.predict(None, REGRESSION.fit(None, task._replace(queries=None), None), task, task.queries)
+
+
+@pytest.mark.parametrize("counts", [(12, 12, 12), (24, 8, 4)])
+def test_unlabelled_queries_help_whether_or_not_they_are_balanced(counts):
+    options = {"separation": 0.55, "shot": 2, "counts": counts}
+    assert mean_accuracy(transductive, **options) > mean_accuracy(inductive, **options) + 2
+
+
+def test_noise_scores_chance_in_the_queries_and_no_more_when_left_out():
+    assert abs(mean_accuracy(transductive, separation=0) - 100 / 3) < 3
+    left_out = mean_accuracy(lambda task: REGRESSION.leave_one_out(None, task), separation=0, shot=5, counts=(5, 5, 5))
+    assert 20 < left_out < 36
+
+
+def test_the_order_of_the_queries_does_not_matter_and_new_images_get_the_head():
+    task, _ = clusters(0, 0.5)
+    order = np.random.default_rng(0).permutation(36)
+    shuffled = task._replace(queries={"mean": task.queries["mean"][order]})
+    np.testing.assert_allclose(jax.jit(transductive)(shuffled), jax.jit(transductive)(task)[order], atol=1e-3)
+    fitted = jax.jit(REGRESSION.fit)(None, task, None)
+    guesses = jax.jit(REGRESSION.predict)(None, fitted, task, task.support).argmax(axis=1)
+    np.testing.assert_array_equal(guesses, task.labels)
+
+
+def test_descriptors_are_statistics_of_each_blocks_tokens_averaged_over_views(models):
+    backbone = cdfsl.load_backbone(cdfsl.ModelConfig(models["dinov2"], 32))
+    image, weights = np.random.default_rng(0).integers(0, 256, (32, 32, 3), np.uint8), backbone.load_weights()
+    views = np.stack([image, np.rot90(image), np.fliplr(image)])
+    vit = backbone.vit.bind(weights)
+    tokens = np.asarray(vit.run_blocks(vit.embed(backbone.normalize(views)), tap=lambda x: x).taps, float)
+    tokens = (tokens - tokens.mean(axis=-1, keepdims=True)) / tokens.std(axis=-1, keepdims=True)
+    patches = tokens[:, :, 1:]
+    wanted = {"mean": patches.mean(axis=2), "spread": patches.std(axis=2), "peak": patches.max(axis=2)}
+    wanted["summary"] = tokens[:, :, 0]
+    found = jax.jit(lambda w: descriptors.describe(backbone, w, image[None], (*wanted, "output"), views=3))(weights)
+    for name, by_block in wanted.items():
+        np.testing.assert_allclose(found[name][0], by_block.mean(axis=1).ravel(), atol=1e-4)
+    np.testing.assert_allclose(found["output"][0], backbone.features(weights, views).mean(axis=0), atol=1e-4)
+
+
+def test_the_covariance_root_is_scipys_and_a_blank_image_has_one():
+    patches = np.random.default_rng(0).normal(size=(50, 8)) * np.arange(1, 9)
+    wanted = scipy.linalg.sqrtm(np.cov(patches.T, bias=True))[np.triu_indices(8)]
+    roots = jax.jit(descriptors._covariance_root)(np.stack([patches, np.ones((50, 8))]))
+    np.testing.assert_allclose(roots, [wanted, 0 * wanted], atol=1e-3)
+
+
+def test_a_sketch_nearly_keeps_inner_products():
+    vectors = normalize(np.random.default_rng(0).normal(size=(10, 9216)) + 1)
+    sketches = descriptors._sketch(vectors)
+    assert sketches.shape == (10, 2000)
+    np.testing.assert_allclose(sketches @ sketches.T, vectors @ vectors.T, atol=0.1)
+
+
+def test_the_names_change_the_scores_unless_they_are_numbers(models, caplog):
+    backbone = cdfsl.load_backbone(cdfsl.ModelConfig(models["siglip"]))
+    with_names, with_numbers = (
+        cdfsl.Fast().build(cdfsl.Setting(backbone, names, 2, 1, 4)) for names in (("red", "green"), ("1", "2"))
+    )
+    assert with_numbers.class_inputs is None
+    assert "only numbers for names" in caplog.text
+    # Two equal examples leave the choice to the names.
+    texts = with_names.class_inputs
+    task = cdfsl.Task({"output": texts.mean(axis=0, keepdims=True).repeat(2, axis=0)}, np.arange(2), texts)
+    regression = cdfsl.Fast(descriptors="output").regression(2, has_partner=False)
+    logits = regression.predict(None, regression.fit(None, task, None), task, {"output": texts[::-1]})
+    assert logits.argmax(axis=1).tolist() == [1, 0]
+
+
+def test_it_runs_in_the_engine_with_a_partner(models, colours, tmp_path):
+    experiment = small_experiment(cdfsl.Fast(transductive=True, text_weight=0), models["siglip"], colours, count=4)
+    results = cdfsl.run(replace(experiment, partner=cdfsl.PartnerConfig(models["dinov2"], 8)), tmp_path)
+    assert results["transductive"]
+    assert min(record["accuracy"] for record in episodes_in(tmp_path)) > 85

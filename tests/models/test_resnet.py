@@ -1,0 +1,93 @@
+import importlib.util
+import sys
+from unittest import mock
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from cdfsl_jax import InputError, ModelConfig, load_backbone
+from cdfsl_jax.data.views import resize
+from cdfsl_jax.models.convolution import convolve, max_pool
+from cdfsl_jax.models.loading import variable_shapes
+from cdfsl_jax.models.resnet import RESNETS, ResNet
+from tests import tiny_resnets
+from tests.helpers import load
+
+
+# The last two are timm's published counts, less those of the classifier.
+@pytest.mark.parametrize(
+    ("name", "count"),
+    [("resnet10", 4_905_792), ("resnet18", 11_689_512 - 513_000), ("resnet50", 25_557_032 - 2_049_000)],
+)
+def test_parameter_counts(name, count):
+    assert sum(leaf.size for leaf in jax.tree.leaves(variable_shapes(ResNet(RESNETS[name]))["params"])) == count
+
+
+def assert_same_values_and_gradients(ours, theirs, *arrays):
+    def evaluate(function):
+        return jax.jit(jax.value_and_grad(lambda xs: jnp.sin(function(*xs)).mean()))(arrays), function(*arrays)
+
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=2e-5), evaluate(ours), evaluate(theirs))
+
+
+@pytest.mark.parametrize(("side", "size", "stride"), [(31, 3, 1), (16, 7, 2), (9, 3, 2), (6, 1, 2), (2, 3, 1)])
+def test_convolution_and_its_gradients_are_xlas(side, size, stride):
+    random = np.random.default_rng(0)
+    maps, kernel = random.normal(size=(5, side, side, 2)), random.normal(0, 0.2, (size, size, 2, 3))
+    layer = nn.Conv(3, (size, size), stride, padding=size // 2, use_bias=False)
+    assert_same_values_and_gradients(
+        lambda x, k: convolve(x, k, stride),
+        lambda x, k: layer.apply({"params": {"kernel": k}}, x),
+        jnp.asarray(maps),
+        jnp.asarray(kernel),
+    )
+
+
+@pytest.mark.parametrize("side", [1, 7, 8])
+def test_max_pooling_and_its_gradient_are_xlas(side):
+    maps = jnp.asarray(np.random.default_rng(0).normal(size=(2, side, side, 3)))
+    assert_same_values_and_gradients(max_pool, lambda x: nn.max_pool(x, (3, 3), (2, 2), ((1, 1), (1, 1))), maps)
+
+
+def test_bfloat16_follows_float32():
+    images = np.random.default_rng(0).integers(0, 256, (2, 16, 16, 3), np.uint8)
+    backbones = [tiny_resnets.first(ModelConfig("tiny", dtype=dtype)) for dtype in ("bfloat16", "float32")]
+    short, full = (jax.jit(backbone.features)(backbone.load_weights(), images) for backbone in backbones)
+    assert 0 < np.linalg.norm(short - full) < 0.03 * np.linalg.norm(full)
+
+
+def test_an_architecture_without_weights_is_refused():
+    with pytest.raises(InputError, match="resnet10 has no weights"):
+        load_backbone(ModelConfig("resnet10"))
+
+
+@pytest.fixture(scope="module")
+def timm():
+    """timm imports torchvision for transforms that its models do not use, and some builds of PyTorch have none."""
+    pytest.importorskip("torch")
+    parts = ("", ".transforms", ".transforms.functional", ".datasets", ".ops", ".ops.misc", ".models")
+    absent = [] if importlib.util.find_spec("torchvision") else [*parts, ".models.feature_extraction"]
+    stand_ins = {f"torchvision{part}": mock.MagicMock(FrozenBatchNorm2d=type("Unused", (), {})) for part in absent}
+    with pytest.MonkeyPatch.context() as patch:
+        for name, stand_in in stand_ins.items():
+            patch.setitem(sys.modules, name, stand_in)
+        return importlib.import_module("timm")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "size"), [("resnet18", 0), ("resnet18", 64), ("resnet50", 0), ("resnet50", 84)])
+def test_real_weights_against_timm(timm, assets, name, size):
+    import torch
+
+    backbone, dataset = (
+        load_backbone(ModelConfig(f"timm/{name}.a1_in1k", size)),
+        load("eurosat", assets / "data/EuroSAT"),
+    )
+    images = np.array([resize(dataset.load(index), backbone.image_size) for index in (0, 700, 1900)])
+    peer = timm.create_model(f"{name}.a1_in1k", pretrained=True, num_classes=0).eval()
+    pixels = (images / 255 - peer.pretrained_cfg["mean"]) / peer.pretrained_cfg["std"]
+    wanted = peer(torch.tensor(pixels).float().permute(0, 3, 1, 2)).detach()
+    np.testing.assert_allclose(jax.jit(backbone.features)(backbone.load_weights(), images), wanted, atol=1e-4)
