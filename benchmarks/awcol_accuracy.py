@@ -5,7 +5,7 @@
     python benchmarks/awcol_accuracy.py ingredients DATA  # the same with one ingredient changed at a time
     python benchmarks/awcol_accuracy.py resnet10 DATA     # the models of configs/pretrain.py:small
 
-Each takes 10 to 30 minutes on two cores, and resumes if stopped.
+Each takes 10 to 25 minutes on one core, and resumes if stopped.
 """
 
 import argparse
@@ -31,6 +31,8 @@ SEARCH = {
     "1e-4, 4e-3, scale 5": rates(1e-4, 4e-3, logit_scale=5.0),
     "1e-4, 1e-3, scale 5": rates(1e-4, 1e-3, logit_scale=5.0),
     "1e-4, 4e-3, turns of 1": rates(1e-4, 4e-3, turn=1),
+    "2e-3, 1e-3": rates(2e-3, 1e-3),
+    "2e-3, 1e-3, scale 5": rates(2e-3, 1e-3, logit_scale=5.0),
     "1e-4, 4e-3, scale 3, support loss": rates(1e-4, 4e-3, logit_scale=3.0, support_weight=1.0),
 }
 INGREDIENTS = {
@@ -44,14 +46,22 @@ INGREDIENTS = {
     "Plain squared distances": {"normalize": False, "logit_scale": 1.0},
     "Support loss": {"support_weight": 1.0},
 }
+RESNET10 = {"AWCoL": {"steps": 20}, "No co-learning": {"steps": 20, "co_learning": False}}
+# Each table's rows, and its number of episodes.
+TABLES = {
+    "search": (SEARCH, 10),
+    "targets": ({"AWCoL": {}}, 40),
+    "ingredients": (INGREDIENTS, 10),
+    "resnet10": (RESNET10, 5),
+}
 CONTROLS = ("first_frozen", "second_frozen", "frozen_ensemble", "first_adapted", "second_adapted")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("table", choices=("search", "targets", "ingredients", "resnet10"))
+    parser.add_argument("table", choices=TABLES)
     parser.add_argument("data", type=Path)
-    parser.add_argument("--episodes", type=int, default=20)
+    parser.add_argument("--episodes", type=int)
     parser.add_argument("--pretrained", type=Path, default=Path("runs/pretrain"))
     parser.add_argument("--workdir", type=Path, default=Path("runs/awcol_accuracy"))
     arguments = parser.parse_args()
@@ -64,7 +74,7 @@ def main() -> None:
         data_sets = {
             name: cdfsl.DataConfig(name.lower(), arguments.data / name) for name in ("EuroSAT", "CropDiseases")
         }
-    rows = {"search": SEARCH, "ingredients": INGREDIENTS}.get(arguments.table, {"AWCoL": {}})
+    rows, episodes = TABLES[arguments.table]
 
     print(
         "| Row | Data | Accuracy | Gain over the frozen ensemble | Against the first row |",
@@ -74,9 +84,12 @@ def main() -> None:
     for row, changes in rows.items():
         for name, data in data_sets.items():
             config = load_config("configs/awcol.py")
+            if arguments.table == "resnet10":
+                config = load_config("configs/awcol.py:paper")
+                config.model.name, config.partner.name = (str(arguments.pretrained / f"model_{i}") for i in (0, 1))
             config.method.update_from_flattened_dict(changes)
-            config.episodes.count = arguments.episodes
-            experiment = replace(to_experiment(config), data=data)
+            config.episodes.count = arguments.episodes or episodes
+            experiment = replace(to_experiment(config), data=replace(data, view=config.data.view))
             workdir = arguments.workdir / default_workdir(experiment).name
             results = cdfsl.run(experiment, workdir, progress=False)
             difference = cdfsl.paired_difference(workdir, first_row.setdefault(name, workdir))

@@ -27,5 +27,6 @@ def get_config(preset: str = "demo"):
         config.method.logit_scale = 10.0
         config.method.first.last_blocks = config.method.second.last_blocks = 1
         config.method.first.learning_rate = 1e-4
+        config.method.second.learning_rate = 4e-3
         config.method.second.lora_rank = 16
     return config

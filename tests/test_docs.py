@@ -1,36 +1,63 @@
+import json
 import re
 import runpy
+import shutil
+import sys
 
+import numpy as np
 import pytest
 from flax import traverse_util
 
 import cdfsl_jax as cdfsl
 from cdfsl_jax.config import load_config, to_experiment
-from tests.helpers import REPOSITORY, small_experiment
+from tests.helpers import REPOSITORY, command, small_experiment
 
 
-def first_example(page, folder):
+def example_on(page, folder, place=0):
     path = folder / "example.py"
-    path.write_text(re.search(r"```python\n(.*?)```", (REPOSITORY / page).read_text(), re.DOTALL)[1])
+    path.write_text(re.findall(r"```python\n(.*?)```", (REPOSITORY / page).read_text(), re.DOTALL)[place])
     return str(path)
 
 
 def test_the_example_method_runs(models, colours, tmp_path):
-    recipe = runpy.run_path(first_example("docs/methods.md", tmp_path))["NearestNeighbour"]()
+    recipe = runpy.run_path(example_on("docs/methods.md", tmp_path))["NearestNeighbour"]()
     assert cdfsl.run(small_experiment(recipe, models["clip"], colours, count=6), tmp_path / "run")["accuracy"] > 80
 
 
 def test_the_example_config_loads(tmp_path):
-    assert to_experiment(load_config(first_example("docs/running.md", tmp_path))).method.adapters == "lora_vision"
+    assert to_experiment(load_config(example_on("docs/running.md", tmp_path))).method.adapters == "lora_vision"
 
 
 def test_every_key_is_documented():
-    text = "".join((REPOSITORY / "docs" / page).read_text() for page in ("running.md", "methods.md"))
-    keys = traverse_util.flatten_dict(cdfsl.Experiment().to_dict())
+    text = "".join(
+        (REPOSITORY / "docs" / page).read_text() for page in ("running.md", "methods.md", "awcol.md", "classifier.md")
+    )
+    configs = [load_config(str(path)).to_dict() for path in (REPOSITORY / "configs").glob("*.py")]
+    keys = {key for config in configs for key in traverse_util.flatten_dict(config)}
     assert not [key for key in keys if not re.search(rf"[`.]{key[-1]}`", text)]
 
 
 @pytest.mark.slow
-def test_the_readme_example_runs(tmp_path, monkeypatch):
+def test_the_readme_classifier_tells_real_images_apart_and_predicts_the_same_in_a_new_process(
+    assets, tmp_path, monkeypatch
+):
     monkeypatch.chdir(tmp_path)
-    assert runpy.run_path(first_example("README.md", tmp_path))["results"]["accuracy"] > 40
+    for name in ("Forest", "Highway", "SeaLake"):
+        for place, image in enumerate(sorted((assets / "data/EuroSAT/2750" / name).iterdir())[:5]):
+            folder = tmp_path / (f"examples/{name}" if place < 3 else "new")
+            folder.mkdir(parents=True, exist_ok=True)
+            shutil.copy(image, folder)
+    example = runpy.run_path(example_on("README.md", tmp_path))
+    assert example["labels"].tolist() == ["Forest"] * 2 + ["Highway"] * 2 + ["SeaLake"] * 2
+    again = (
+        "import cdfsl_jax, numpy; numpy.save('again', cdfsl_jax.Classifier.load('my_classifier').predict_proba('new'))"
+    )
+    assert command([sys.executable, "-c", again], JAX_NUM_CPU_DEVICES="4").returncode == 0
+    np.testing.assert_array_equal(np.load("again.npy"), example["classifier"].predict_proba("new"))
+    assert "@" in json.loads((tmp_path / "my_classifier/classifier.json").read_text())["settings"]["model"]["name"]
+
+
+@pytest.mark.slow
+def test_the_experiment_example_runs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert runpy.run_path(example_on("docs/running.md", tmp_path, place=1))["results"]["accuracy"] > 40

@@ -25,6 +25,7 @@ from cdfsl_jax.models.loading import ModelConfig, load_backbone
 from cdfsl_jax.plugins import is_plugin
 
 MAX_IMAGES = 10_000
+_STORED_KEYS = ("method", "model", "partner", "seed", "execution")
 
 logger = logging.getLogger(__name__)
 
@@ -104,11 +105,13 @@ class Classifier(ClassifierMixin, BaseEstimator):
         model, settings = self._task_model, self._task_model.experiment.to_dict()
         for role, backbone in zip(("model", "partner"), model.backbones, strict=False):
             settings[role]["name"] = backbone.pinned_name or settings[role]["name"]
+        # The microbatch decides the rounding. The number of devices may not suit another machine.
+        settings["execution"] = {"microbatch": settings["execution"]["microbatch"]}
         description = {
             "classes": self.classes_.tolist(),
             "descriptions": model.class_names,
             **model.sizes._asdict(),
-            "settings": {key: settings[key] for key in ("method", "model", "partner", "seed") if key in settings},
+            "settings": {key: settings[key] for key in _STORED_KEYS if key in settings},
             "view": model.experiment.data.view,
             "weights_sha256": self._checksums,
         }
@@ -159,6 +162,7 @@ class Classifier(ClassifierMixin, BaseEstimator):
             descriptions=dict(zip(classes.tolist(), names, strict=True)),
             view=view,
             seed=experiment.seed,
+            execution=experiment.execution,
         )
         loaded._task_model, loaded._arrays, loaded._checksums = task_model, arrays, checksums
         loaded.classes_, loaded.leave_one_out_ = classes, None

@@ -48,8 +48,9 @@ def run(argv: Sequence[str]) -> None:
     images, labels = labelled_folder(arguments[0])
     descriptions = None
     if values.descriptions:
-        classes = sorted(set(labels))
-        names, warnings = new_names(classes, Path(values.descriptions).expanduser())
+        classes, table = sorted(set(labels)), Path(values.descriptions).expanduser()
+        require(table.is_file(), f"--descriptions {table} is not a file. Check the path.")
+        names, warnings = new_names(classes, table)
         descriptions = dict(zip(classes, names, strict=True))
         for warning in warnings:
             print(f"Warning: {warning}")

@@ -24,18 +24,22 @@ _ANCHOR = 0.3  # The share of the inductive scores that is added to the transduc
 _SIGNATURE_WIDTH, _SAME_IMAGE = 32, 1e-6
 
 
-class Transduction(NamedTuple):
-    head: Head
-    signatures: jax.Array
-    """What recognises an unlabelled image that was fitted on."""
-    left_out: jax.Array
-    """Such an image's scores, which the head would bias towards the label that it was given."""
-
-
-class Fitted(NamedTuple):
+class Scorer(NamedTuple):
     centres: dict[str, jax.Array]
     """Of each descriptor, over the images that were fitted on."""
     head: Head
+
+
+class Transduction(NamedTuple):
+    scorer: Scorer
+    signatures: jax.Array
+    """What recognises an unlabelled image that was fitted on."""
+    left_out: jax.Array
+    """Such an image's scores, which the scorer would bias towards the label that it was given."""
+
+
+class Fitted(NamedTuple):
+    inductive: Scorer
     sharpness: jax.Array
     transduction: Transduction | None = None
 
@@ -51,42 +55,24 @@ class Regression:
 
     @jax.default_matmul_precision("highest")
     def fit(self, frozen: Any, task: Task, key: Any) -> Fitted:
-        known, count = jax.nn.one_hot(task.labels, self.way), len(task.labels)
-        images = task.support
-        if task.queries is not None:
-            images = jax.tree.map(lambda *parts: jnp.concatenate(parts), task.support, task.queries)
-        centres = self._centres(images)
-        examples = self._examples(images, centres, task.classes)
-        support = Examples(*(rows[:count] for rows in examples))
-        gram = examples.features @ examples.features.T
-        head = solve(gram[:count, :count], support.prior, known, self.ridge).head(support)
+        known, centres = jax.nn.one_hot(task.labels, self.way), self._centres(task.support)
+        support = self._examples(task.support, centres, task.classes)
+        gram = support.features @ support.features.T
+        inductive = Scorer(centres, solve(gram, support.prior, known, self.ridge).head(support))
         if task.queries is None:
-            return Fitted(centres, head, self._cross_validate(gram, support.prior, known)[1])
-
-        inductive = head.scores(examples)[count:]
-
-        def relabel(logits: jax.Array) -> tuple[Solution, jax.Array]:
-            memberships = jnp.concatenate([_SUPPORT_WEIGHT * known, jax.nn.softmax(logits)])
-            solution = solve(gram, examples.prior, memberships, self.query_ridge)
-            return solution, solution.left_out[count:] + _ANCHOR * inductive
-
-        logits = _FIRST_ROUND_SHARPNESS * inductive
-        logits = jax.lax.fori_loop(1, self.rounds, lambda _, logits: _ROUND_SHARPNESS * relabel(logits)[1], logits)
-        solution, scores = relabel(logits)
-        transduction = Transduction(solution.head(examples), _signatures(task.queries), scores)
-        return Fitted(centres, head, _sharpness_from_agreement(scores), transduction)
+            return Fitted(inductive, self._cross_validate(gram, support.prior, known)[1])
+        transduction = self._transduce(task, known, self._score(inductive, task.queries, task.classes))
+        return Fitted(inductive, _sharpness_from_agreement(transduction.left_out), transduction)
 
     @jax.default_matmul_precision("highest")
     def predict(self, frozen: Any, fitted: Fitted, task: Task, queries: Any) -> jax.Array:
-        examples = self._examples(queries, fitted.centres, task.classes)
-        scores = fitted.head.scores(examples)
+        scores = self._score(fitted.inductive, queries, task.classes)
         if fitted.transduction:
-            head, signatures, left_out = fitted.transduction
+            scorer, signatures, left_out = fitted.transduction
             distances = jnp.sum((_signatures(queries)[:, None] - signatures) ** 2, axis=-1)
             was_fitted_on = distances.min(axis=1, keepdims=True) < _SAME_IMAGE
-            scores = jnp.where(
-                was_fitted_on, left_out[distances.argmin(axis=1)], head.scores(examples) + _ANCHOR * scores
-            )
+            as_new = self._score(scorer, queries, task.classes) + _ANCHOR * scores
+            scores = jnp.where(was_fitted_on, left_out[distances.argmin(axis=1)], as_new)
         return fitted.sharpness * scores
 
     @jax.default_matmul_precision("highest")
@@ -95,9 +81,30 @@ class Regression:
         scores, sharpness = self._cross_validate(features @ features.T, prior, jax.nn.one_hot(task.labels, self.way))
         return sharpness * scores
 
+    def _transduce(self, task: Task, known: jax.Array, inductive: jax.Array) -> Transduction:
+        images = jax.tree.map(lambda *parts: jnp.concatenate(parts), task.support, task.queries)
+        centres = self._centres(images)
+        examples = self._examples(images, centres, task.classes)
+        gram = examples.features @ examples.features.T
+        # Without an intercept the rounds tend to even out the classes, which helps only if they are even.
+        intercept = _unevenness(inductive) / len(gram)
+
+        def relabel(logits: jax.Array) -> tuple[Solution, jax.Array]:
+            memberships = jnp.concatenate([_SUPPORT_WEIGHT * known, jax.nn.softmax(logits)])
+            solution = solve(gram, examples.prior, memberships, self.query_ridge, intercept=intercept)
+            return solution, solution.left_out[len(known) :] + _ANCHOR * inductive
+
+        logits = _FIRST_ROUND_SHARPNESS * inductive
+        logits = jax.lax.fori_loop(1, self.rounds, lambda _, logits: _ROUND_SHARPNESS * relabel(logits)[1], logits)
+        solution, scores = relabel(logits)
+        return Transduction(Scorer(centres, solution.head(examples)), _signatures(task.queries), scores)
+
+    def _score(self, scorer: Scorer, images: Any, texts: jax.Array | None) -> jax.Array:
+        return scorer.head.scores(self._examples(images, scorer.centres, texts))
+
     def _cross_validate(self, gram: jax.Array, prior: jax.Array, known: jax.Array) -> tuple[jax.Array, jax.Array]:
         """The examples' left-out scores, and the sharpness that they make likeliest, under a log-normal prior."""
-        scores = solve(gram, prior, known, self.ridge, intercept=True).left_out
+        scores = solve(gram, prior, known, self.ridge, intercept=1.0).left_out
         deviations = jnp.linspace(-4, 3, 141)
         candidates = _USUAL_SHARPNESS * jnp.exp(_SHARPNESS_SPREAD * deviations)
         has_classmate = known @ known.sum(axis=0) > 1
@@ -114,6 +121,13 @@ class Regression:
             return Examples(features, jnp.zeros((len(features), self.way)))
         prior = self.text_weight * cosines(images["output"], texts)
         return Examples(features, prior - prior.mean(axis=1, keepdims=True))
+
+
+def _unevenness(scores: jax.Array) -> jax.Array:
+    """From 0, if the classes' shares of the queries look as even as errors would leave them, to 1."""
+    shares = jax.nn.softmax(_ROUND_SHARPNESS * scores).mean(axis=0)
+    chi_square = len(shares) * jnp.sum(shares**2) - 1
+    return jnp.clip((chi_square - 0.1) / 0.3, 0, 1)
 
 
 def _sharpness_from_agreement(scores: jax.Array) -> jax.Array:

@@ -1,6 +1,6 @@
 """Ridge regression onto class memberships, solved over the examples, with every class given the same weight.
 
-An example's score is `unit(features - centre) @ weights + prior - prior_centre`. So the regression learns only what
+An example's score is `unit(features - centre) @ weights + prior - offset`. So the regression learns only what
 the prior's scores leave unexplained.
 """
 
@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 
 from cdfsl_jax.models.similarity import unit
 
@@ -22,31 +23,34 @@ class Examples(NamedTuple):
 class Head(NamedTuple):
     centre: jax.Array
     weights: jax.Array
-    prior_centre: jax.Array
+    offset: jax.Array
 
     def scores(self, examples: Examples) -> jax.Array:
-        return unit(examples.features - self.centre) @ self.weights + examples.prior - self.prior_centre
+        return unit(examples.features - self.centre) @ self.weights + examples.prior - self.offset
 
 
 class Solution(NamedTuple):
     shares: jax.Array
     """Each example's weight. They sum to 1."""
     coefficients: jax.Array
+    bias: jax.Array
     left_out: jax.Array
     """[n, way], each example's scores from the regression on all the others."""
 
     def head(self, examples: Examples) -> Head:
         centre = self.shares @ examples.features
-        return Head(centre, unit(examples.features - centre).T @ self.coefficients, self.shares @ examples.prior)
+        return Head(
+            centre, unit(examples.features - centre).T @ self.coefficients, self.shares @ examples.prior - self.bias
+        )
 
 
 def solve(
-    gram: jax.Array, prior: jax.Array, memberships: jax.Array, ridge: float, *, intercept: bool = False
+    gram: jax.Array, prior: jax.Array, memberships: jax.Array, ridge: float, *, intercept: ArrayLike = 0.0
 ) -> Solution:
     """`gram` holds the inner products of the features. A row of `memberships` [n, way] sums to its example's weight.
 
-    Centred features nearly sum to zero, so the other examples give away the class of one that is left out. With an
-    `intercept` they do not, which an estimate of accuracy needs.
+    Centred features nearly sum to zero, so the other examples give away the class of one that is left out. An
+    `intercept`, the square of a constant feature, stops that; an estimate of accuracy needs one.
     """
     count, way = memberships.shape
     shares = memberships @ (1 / memberships.sum(axis=0)) / way
@@ -57,4 +61,6 @@ def solve(
     inverse = jnp.linalg.inv(kernel + jnp.diag(ridge / (count * shares)))
     targets = memberships / memberships.sum(axis=1, keepdims=True) - 1 / way
     coefficients = inverse @ (targets - (prior - shares @ prior))
-    return Solution(shares, coefficients, targets - coefficients / jnp.diag(inverse)[:, None])
+    return Solution(
+        shares, coefficients, intercept * coefficients.sum(axis=0), targets - coefficients / jnp.diag(inverse)[:, None]
+    )

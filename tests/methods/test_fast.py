@@ -15,15 +15,19 @@ from cdfsl_jax.methods.ridge import Examples, solve
 from tests.helpers import episodes_in, small_experiment
 
 
-def test_the_head_and_its_left_out_scores_are_scikit_learns_weighted_ridge():
+@pytest.mark.parametrize("intercept", [0.0, 0.25])
+def test_the_head_and_its_left_out_scores_are_scikit_learns_weighted_ridge(intercept):
     random = np.random.default_rng(0)
     labels = np.array([0, 0, 0, 0, 0, 1, 1, 2, 2, 2])
     features, prior = random.normal(size=(14, 20)), random.normal(0, 0.2, (14, 3))
     known = Examples(features[:10].astype(np.float32), prior[:10].astype(np.float32))
-    solution = jax.jit(solve)(known.features @ known.features.T, known.prior, np.eye(3)[labels], 0.3)
+    solution = jax.jit(solve)(
+        known.features @ known.features.T, known.prior, np.eye(3)[labels], 0.3, intercept=intercept
+    )
 
     weights = 10 / 3 / np.bincount(labels)[labels]
     inputs = normalize(features - np.average(features[:10], axis=0, weights=weights))
+    inputs = np.column_stack([inputs, np.full(14, intercept**0.5)])
     offsets = prior - np.average(prior[:10], axis=0, weights=weights)
     residuals = np.eye(3)[labels] - 1 / 3 - offsets[:10]
 

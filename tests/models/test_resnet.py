@@ -67,7 +67,8 @@ def test_an_architecture_without_weights_is_refused():
 @pytest.fixture(scope="module")
 def timm():
     """timm imports torchvision for transforms that its models do not use, and some builds of PyTorch have none."""
-    pytest.importorskip("torch")
+    if not importlib.util.find_spec("timm"):
+        pytest.skip("timm is not installed")
     parts = ("", ".transforms", ".transforms.functional", ".datasets", ".ops", ".ops.misc", ".models")
     absent = [] if importlib.util.find_spec("torchvision") else [*parts, ".models.feature_extraction"]
     stand_ins = {f"torchvision{part}": mock.MagicMock(FrozenBatchNorm2d=type("Unused", (), {})) for part in absent}
