@@ -1,5 +1,6 @@
 """A method applied to one task of any size, outside the episode loop."""
 
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
@@ -78,10 +79,10 @@ class TaskModel:
                 Task(support, jnp.asarray(labels.repeat(self._views_each)), method.class_inputs, queries)
             )
             state = jax.jit(method.init)(frozen, task, key(0))
-            steps = [jax.jit(step) for step in method.step_cycle]
+            steps = itertools.cycle(map(jax.jit, method.step_cycle))
             with progress_bar("Training", method.steps, 0, progress and method.steps > 0) as bar:
                 for step in range(method.steps):
-                    state, loss = steps[step % len(steps)](frozen, state, task, key(step + 1))
+                    state, loss = next(steps)(frozen, state, task, key(step + 1))
                     require(np.isfinite(loss), f"The loss is not finite at step {step}. Try a lower learning rate.")
                     bar.update()
             left_out = method.leave_one_out and np.asarray(jax.nn.softmax(jax.jit(method.leave_one_out)(frozen, task)))

@@ -1,6 +1,7 @@
 """Builds a `Backbone` from a hub name, a folder in that layout, or a checkpoint of our own pre-training."""
 
 import math
+import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
@@ -102,6 +103,11 @@ def _names_architecture(name: str) -> bool:
 def _from_pretraining(config: ModelConfig, step: Path) -> Backbone:
     """Any text tower is left out, since the vision tower has moved away from it."""
     trained = pretrained.read_description(step.parent)["model"]
+    module = trained["name"].partition(":")[0]
+    require(  # A checkpoint may come from anyone, so it cannot make this process import code.
+        not is_plugin(trained["name"]) or module in sys.modules,
+        f"{config.name} was trained from {trained['name']}. If you trust that code, import {module} in your config.",
+    )
     start = ModelConfig(trained["name"], trained["image_size"], config.dtype)
     backbone = starting_backbone(start, jax.random.key(0))
     vision = _at_image_size(backbone.module, config.image_size)

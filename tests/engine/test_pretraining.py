@@ -143,6 +143,7 @@ def truncate_arrays(folder):
         (truncate_arrays, "is incomplete"),
         (lambda folder: shutil.rmtree(folder / "12" / "variables"), "is incomplete"),
         (lambda folder: rewrite(folder, lambda d: d["model"].update(name="resnet10")), "not of the model"),
+        (lambda folder: rewrite(folder, lambda d: d["model"].update(name="this:s")), "If you trust that code"),
         (lambda folder: rewrite(folder, lambda d: d.update(format=2)), "newer cdfsl_jax"),
         (lambda folder: (folder / "pretraining.json").write_text("{"), "missing or damaged"),
         (shutil.rmtree, "Make it with:\npython -m cdfsl_jax.main --config=configs/pretrain.py .* --workdir=.*copied"),
