@@ -66,7 +66,7 @@ def load_backbone(config: ModelConfig) -> Backbone:
         f"{config.name} has no weights. Pre-train it with configs/pretrain.py, or name timm/resnet18.a1_in1k.",
     )
     files = ModelFiles(config.name)
-    architecture = read_architecture(files, config.resolved_dtype())
+    architecture = _read_architecture(files, config.resolved_dtype())
     vision = _at_image_size(architecture.vision, config.image_size)
     checkpoint = cache(lambda: _open_checked(files, architecture))
     # timm keeps the preprocessing in config.json.
@@ -135,7 +135,7 @@ def _pixels(vision: VisionTransformer | ResNet) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct((1, vision.image_size, vision.image_size, 3), jnp.float32)
 
 
-def read_architecture(files: ModelFiles, dtype: str) -> Architecture:
+def _read_architecture(files: ModelFiles, dtype: str) -> Architecture:
     settings = files.read_json("config.json")
     family = settings.get("model_type") or settings.get("architecture")
     if family in RESNETS:

@@ -8,21 +8,26 @@ import cdfsl_jax as cdfsl
 from cdfsl_jax.models.checkpoint import Checkpoint
 from cdfsl_jax.models.conversion import convert
 from cdfsl_jax.models.families import timm_resnet
-from cdfsl_jax.models.files import ModelFiles
-from cdfsl_jax.models.loading import read_architecture, variable_shapes
+from cdfsl_jax.models.loading import variable_shapes
 from tests import tiny_resnets
 
 pytestmark = pytest.mark.slow
 LABELS = np.arange(6) // 2
 
 
-def in_our_layout(tensors, table, module):
-    readers = {name: tensor.detach().numpy().copy().__getitem__ for name, tensor in tensors.items()}
-    return convert(Checkpoint(("",), readers), table, module.spec.depth, variable_shapes(module), "float32")
+def in_our_layout(peer, replacements, module, folder):
+    tensors = {name: tensor.detach().float() for name, tensor in (peer.state_dict() | replacements).items()}
+    if hasattr(peer, "save_pretrained"):
+        peer.save_pretrained(folder, state_dict=tensors)
+        return cdfsl.load_backbone(cdfsl.ModelConfig(folder)).load_weights()
+    checkpoint = Checkpoint(("",), {name: tensor.numpy().__getitem__ for name, tensor in tensors.items()})
+    return convert(
+        checkpoint, timm_resnet("resnet10", {}, "float32").vision_table, 4, variable_shapes(module), "float32"
+    )
 
 
 @pytest.mark.parametrize(("batch_norm", "normalize", "scale"), [("batch", False, 1.0), ("source", True, 10.0)])
-def test_losses_averages_and_gradients_over_several_alternations(models, batch_norm, normalize, scale):
+def test_losses_averages_and_gradients_over_several_alternations(models, tmp_path, batch_norm, normalize, scale):
     torch = pytest.importorskip("torch")
     from transformers import AutoModel
 
@@ -34,10 +39,6 @@ def test_losses_averages_and_gradients_over_several_alternations(models, batch_n
         tiny_resnets.first(cdfsl.ModelConfig("resnet", 42)),
         cdfsl.load_backbone(cdfsl.ModelConfig(models["dinov2"])),
     ]
-    tables = (
-        timm_resnet("resnet10", {}, "float32").vision_table,
-        read_architecture(ModelFiles(str(models["dinov2"])), "float32").vision_table,
-    )
     images = [random.integers(0, 256, (15, b.image_size, b.image_size, 3), np.uint8) for b in backbones]
     pixels = [
         torch.tensor(np.array(b.normalize(x))).double().permute(0, 3, 1, 2)
@@ -47,7 +48,7 @@ def test_losses_averages_and_gradients_over_several_alternations(models, batch_n
     for _ in range(20):
         peers[0](pixels[0] * 0.8 + 0.1)  # Source statistics that are neither the initial ones nor the episode's.
     peers[0].train(batch_norm == "batch")
-    frozen = [in_our_layout(peers[m].state_dict(), tables[m], backbones[m].module) for m in (0, 1)]
+    frozen = [in_our_layout(peers[m], {}, backbones[m].module, tmp_path) for m in (0, 1)]
 
     encoders = lambda: peers[0](pixels[0]), lambda: peers[1](pixels[1]).pooler_output
     theirs = CoLearning(encoders, [peer.parameters() for peer in peers], torch.tensor(LABELS), 1e-4, normalize, scale)
@@ -65,7 +66,7 @@ def test_losses_averages_and_gradients_over_several_alternations(models, batch_n
         jax.tree.map(np.testing.assert_array_equal, state[1 - model], before[1 - model])
 
         gradients = {name: p.grad for name, p in peers[model].named_parameters() if p.grad is not None}
-        wanted = in_our_layout(peers[model].state_dict() | gradients, tables[model], backbones[model].module)["params"]
+        wanted = in_our_layout(peers[model], gradients, backbones[model].module, tmp_path)["params"]
         moments = state[model].optimizer[0].mu, before[model].optimizer[0].mu
         got = jax.tree.map(lambda new, old: (new - 0.9 * old) / 0.1, *moments)
         got, wanted = (np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(tree)]) for tree in (got, wanted))
