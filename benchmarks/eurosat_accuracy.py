@@ -6,6 +6,7 @@ Needs the benchmarks extra. Takes about an hour on two cores, resumes if stopped
 """
 
 import argparse
+import re
 import tempfile
 from dataclasses import replace
 from pathlib import Path
@@ -76,7 +77,7 @@ def main() -> None:
         config = load_config(f"configs/{file}")
         config.method.update(changes)
         experiment = replace(to_experiment(config), data=data, episodes=cdfsl.EpisodeConfig(count=arguments.episodes))
-        workdir = arguments.workdir / "_".join(filter(str.isalpha, name.lower().replace(",", "").split()))
+        workdir = arguments.workdir / re.sub(r"\W+", "_", name.lower())
         cost, results = rows[name] = flops.of_episode(experiment, class_names), cdfsl.run(experiment, workdir)
         difference = "{:+.1f} ± {:.1f}".format(*cdfsl.paired_difference(workdir, above)) if above else ""
         print(

@@ -3,8 +3,8 @@
     python -m cdfsl_jax.main --config=configs/fast.py
     python -m cdfsl_jax.main --config=configs/fast.py:transductive  # also learns from the unlabelled queries
 
-Both run the three episodes of the TIR demo, in about two minutes on two cores, and score about 97%. Nearly all of that
-time encodes images, once: further episodes on the same images take a few hundredths of a second each.
+Both run the three episodes of the TIR demo. Nearly all the time goes into encoding images, which happens once for each:
+about half a second on two cores. docs/results.md has the scores.
 `cdfsl fit` uses this config unless it is given another.
 """
 
