@@ -16,7 +16,7 @@ _VISION = _TOWER | {"image_size": SIZE, "patch_size": PATCH}
 _VOCABULARY = 2 * len(_CHARACTERS) + 2
 
 
-def write(folder, family):
+def write(folder, family, generator=np.random.default_rng):
     if family == "dinov2":
         config, shapes = _VISION | {"mlp_ratio": 2}, _dinov2_shapes()
     else:
@@ -27,7 +27,7 @@ def write(folder, family):
         shapes = _clip_shapes() if family == "clip" else _siglip_shapes()
         (_write_clip_tokenizer if family == "clip" else _write_siglip_tokenizer)(folder)
     (folder / "config.json").write_text(json.dumps({"model_type": family, **config}))
-    random = np.random.RandomState(0)  # Its stream is fixed, which the classifiers under tests/stored rely on.
+    random = generator(0)
     save_file({name: _draw(random, name, shape) for name, shape in shapes.items()}, folder / "model.safetensors")
     return folder
 

@@ -176,7 +176,8 @@ def test_a_bad_classifier_is_refused(saved, damage, message):
 def test_classifiers_of_format_1_still_predict_the_same(name, tmp_path):
     """Those under tests/stored are as that format wrote them, on the tiny CLIP. They must never be regenerated."""
     stored = REPOSITORY / "tests" / "stored" / f"classifier_1_{name}"
-    loaded = cdfsl.Classifier.load(stored, model=tiny_models.write(tmp_path, "clip"))
+    model = tiny_models.write(tmp_path, "clip", np.random.RandomState)  # NumPy keeps this generator's stream fixed.
+    loaded = cdfsl.Classifier.load(stored, model=model)
     images = np.random.RandomState(0).randint(0, 256, (3, 4, 4, 3))
     np.testing.assert_allclose(
         loaded.predict_proba(images), json.loads((stored / "expected.json").read_text()), atol=1e-3

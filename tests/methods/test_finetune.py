@@ -93,9 +93,9 @@ def test_frozen_work_is_left_out_of_the_step(models):
     tuner, task, state = start(models["siglip"], recipe)
     assert tuner.frozen["text"] is None
     spoiled = jax.tree.map(np.array, tuner.frozen)
-    for weights in jax.tree.leaves(spoiled["vision"]["blocks"]):
+    for weights in jax.tree.leaves(spoiled["vision"]["params"]["blocks"]):
         weights[:2] = np.nan
-    spoiled["vision"]["patch_embedding"]["kernel"][:] = np.nan
+    spoiled["vision"]["params"]["patch_embedding"]["kernel"][:] = np.nan
     assert np.isfinite(jax.jit(tuner.step)(spoiled, state, task, jax.random.key(0))[1])
 
 
