@@ -77,7 +77,7 @@ def time_torch(folder: Path, size: int, channels_last: bool) -> tuple[list[float
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--size", type=int, nargs="+", default=[84, 224])
+    parser.add_argument("--size", type=int, nargs="+", default=[84])
     sizes = parser.parse_args().size
     sides = {"cdfsl_jax": (time_jax,), "PyTorch": (time_torch, False), "PyTorch, channels last": (time_torch, True)}
     print("| Implementation | Pixels | Seconds a step (range) | Peak memory, GB | First loss |\n|---|---|---|---|---|")

@@ -14,7 +14,7 @@ def convolve(maps: jax.Array, kernel: jax.Array, stride: int) -> jax.Array:
     """Pads by half the kernel on every side, as PyTorch's ResNets do. `SAME` differs from that at stride 2."""
     if jax.default_backend() != "cpu":
         return _convolve(maps, kernel, stride)
-    if math.ceil(maps.shape[1] / stride) < len(kernel):  # XLA is 50 times slower on maps smaller than the kernel.
+    if math.ceil(maps.shape[1] / stride) < len(kernel):  # XLA is far slower on maps smaller than the kernel.
         return _windows(maps, len(kernel), stride) @ einops.rearrange(kernel, "y x i o -> (y x i) o")
     return _convolve_on_cpu(maps, kernel, stride)
 
