@@ -3,7 +3,7 @@
     python -m cdfsl_jax.main --config=configs/awcol.py
 
 A demo for a laptop: the last blocks of an ImageNet ResNet-18 and of DINOv2-S co-learn on handwritten digits.
-It takes about two minutes on two cores, and scores about 84%, against 82% for the frozen ensemble.
+It takes about 80 s on two cores, and scores about 84%, against 82% for the frozen ensemble.
 
     python -m cdfsl_jax.main --config=configs/awcol.py:paper
 

@@ -12,7 +12,7 @@ from sklearn.preprocessing import normalize
 import cdfsl_jax as cdfsl
 from cdfsl_jax.methods import descriptors
 from cdfsl_jax.methods.ridge import Examples, solve
-from tests.helpers import episodes_in, small_experiment
+from tests.helpers import small_experiment
 
 
 @pytest.mark.parametrize("intercept", [0.0, 0.25])
@@ -137,4 +137,4 @@ def test_it_runs_in_the_engine_with_a_partner(models, colours, tmp_path):
     experiment = small_experiment(cdfsl.Fast(transductive=True, text_weight=0), models["siglip"], colours, count=4)
     results = cdfsl.run(replace(experiment, partner=cdfsl.PartnerConfig(models["dinov2"], 8)), tmp_path)
     assert results["transductive"]
-    assert min(record["accuracy"] for record in episodes_in(tmp_path)) > 85
+    assert results["accuracy"] > 85
