@@ -22,8 +22,13 @@ from cdfsl_jax.methods.awcol import Awcol
 from cdfsl_jax.methods.fast import Fast
 from cdfsl_jax.methods.finetune import Finetune
 from cdfsl_jax.methods.learners import LearnerConfig
+from cdfsl_jax.methods.maple import MapleConfig
 from cdfsl_jax.methods.method import Method, Setting, Task
+from cdfsl_jax.methods.paint import PaintConfig
 from cdfsl_jax.methods.protonet import ProtoNet
+from cdfsl_jax.methods.registers import RegistersConfig, TestTimeRegistersConfig
+from cdfsl_jax.methods.sink import Hooks, ImageBatch, Sink
+from cdfsl_jax.methods.sparc import SparcConfig
 from cdfsl_jax.methods.tir import TirConfig
 from cdfsl_jax.methods.zero_shot import ZeroShot
 from cdfsl_jax.models.backbone import Backbone
@@ -44,17 +49,25 @@ __all__ = [
     "Experiment",
     "Fast",
     "Finetune",
+    "Hooks",
+    "ImageBatch",
     "InputError",
     "LearnerConfig",
     "LoraConfig",
+    "MapleConfig",
     "Method",
     "ModelConfig",
+    "PaintConfig",
     "PartnerConfig",
     "Pretraining",
     "ProtoNet",
+    "RegistersConfig",
     "Setting",
     "Shard",
+    "Sink",
+    "SparcConfig",
     "Task",
+    "TestTimeRegistersConfig",
     "TirConfig",
     "TrainingConfig",
     "ZeroShot",

@@ -1,6 +1,7 @@
 """The exception for problems that the user can fix."""
 
 import difflib
+import math
 from collections.abc import Collection, Iterable
 
 
@@ -18,6 +19,11 @@ def require_choice(key: str, value: str, choices: Collection[str]) -> None:
         closest = difflib.get_close_matches(value.lower(), choices, n=1)
         hint = f" Did you mean {closest[0]!r}?" if closest else ""
         raise InputError(f"{key} cannot be {value!r}.{hint} Choose from: {', '.join(choices)}.")
+
+
+def require_non_negative(config: object, prefix: str, *fields: str) -> None:
+    for field in fields:
+        require(0 <= getattr(config, field) < math.inf, f"{prefix}.{field} must be a finite number, 0 or more.")
 
 
 def abridge(items: Iterable[object], limit: int = 5) -> str:

@@ -1,10 +1,13 @@
+import importlib.util
 import os
 import subprocess
 import sys
 import zlib
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
+import pytest
 from PIL import Image
 
 import cdfsl_jax as cdfsl
@@ -66,6 +69,18 @@ def small_flags(model, root, count=2):
 
 def episodes_in(workdir):
     return sorted(cdfsl.read_episodes(workdir), key=lambda record: record["episode"])
+
+
+def import_oracle(name):
+    """timm and OpenCLIP import torchvision for transforms that their models do not use, and it may be absent."""
+    if not importlib.util.find_spec(name):
+        pytest.skip(f"{name} is not installed")
+    parts = ("", ".transforms", ".transforms.functional", ".datasets", ".ops", ".ops.misc", ".models")
+    absent = [] if importlib.util.find_spec("torchvision") else [*parts, ".models.feature_extraction"]
+    with pytest.MonkeyPatch.context() as patch:
+        for part in absent:
+            patch.setitem(sys.modules, f"torchvision{part}", mock.MagicMock(FrozenBatchNorm2d=type("Unused", (), {})))
+        return importlib.import_module(name)
 
 
 def command(arguments, cwd=None, **environment):

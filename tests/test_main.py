@@ -31,7 +31,13 @@ def test_the_paper_preset_is_the_released_recipe():
     )
     assert list(method["lora"].values()) == ["all", "all", 16, 8, 0.25, 2e-4, 0.01]
     assert method["coop"] == {"learning_rate": 2e-3, "momentum": 0.9, "weight_decay": 5e-4}
-    assert method["tir"] == {"blocks": "8,10", "top_ratio": 0.3}
+    assert method["tir"] == {
+        "blocks": "8,10",
+        "top_ratio": 0.3,
+        "weights": "auto",
+        "text": "auto",
+        "target": "residual",
+    }
 
 
 @pytest.mark.parametrize("config", ["tir.py", "tir.py:paper", "zero_shot.py:paper", "protonet.py"])

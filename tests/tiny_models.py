@@ -8,7 +8,7 @@ import tokenizers
 from flax import serialization, traverse_util
 from safetensors.numpy import save_file
 
-FAMILIES = ("clip", "siglip", "dinov2")
+FAMILIES = ("clip", "siglip", "dinov2", "pe_core")
 WIDTH, HEADS, DEPTH, PATCH, SIZE, CONTEXT, EMBEDDING = 16, 2, 4, 4, 16, 40, 8
 _CHARACTERS = string.ascii_letters + string.digits + string.punctuation
 _TOWER = {"hidden_size": WIDTH, "num_attention_heads": HEADS, "num_hidden_layers": DEPTH}
@@ -17,6 +17,8 @@ _VOCABULARY = 2 * len(_CHARACTERS) + 2
 
 
 def write(folder, family, generator=np.random.default_rng):
+    if family == "pe_core":
+        return _write_pe_core(folder, generator(0))
     if family == "dinov2":
         config, shapes = _VISION | {"mlp_ratio": 2}, _dinov2_shapes()
     else:
@@ -127,6 +129,42 @@ def _dinov2_shapes():
         for projection in ("attention.query", "attention.key", "attention.value", "output.dense"):
             shapes |= _linear(f"{block}.attention.{projection}")
     return shapes
+
+
+def _write_pe_core(folder, random):
+    """In OpenCLIP's layout, where a config may change the sizes of the timm model that it names."""
+    sizes = {"embed_dim": WIDTH, "depth": DEPTH, "num_heads": HEADS, "patch_size": PATCH, "img_size": SIZE}
+    vision = {"timm_model_name": "vit_pe_core_base_patch16_224", "timm_pool": "map", "timm_proj": None}
+    text = {"context_length": CONTEXT, "vocab_size": _VOCABULARY, "width": WIDTH, "heads": HEADS, "layers": DEPTH}
+    model = {"embed_dim": EMBEDDING, "vision_cfg": vision | {"timm_model_kwargs": sizes}, "text_cfg": text}
+    (folder / "open_clip_config.json").write_text(json.dumps({"model_cfg": model | {"custom_text": True}}))
+    _write_clip_tokenizer(folder)
+    (folder / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": "CLIPTokenizer"}))
+    tensors = {name: _draw(random, name, shape) for name, shape in _pe_core_shapes().items()}
+    save_file(tensors, folder / "open_clip_model.safetensors")
+    return folder
+
+
+def _pe_core_shapes():
+    def mlp(name, up="fc1", down="fc2"):
+        return _linear(f"{name}.mlp.{up}", outputs=4 * WIDTH) | _linear(f"{name}.mlp.{down}", inputs=4 * WIDTH)
+
+    trunk = {"cls_token": (1, 1, WIDTH), "pos_embed": (1, (SIZE // PATCH) ** 2 + 1, WIDTH)}
+    trunk |= {"patch_embed.proj.weight": (WIDTH, 3, PATCH, PATCH), "attn_pool.latent": (1, 1, WIDTH)}
+    trunk |= _norm("norm_pre") | _norm("norm") | _norm("attn_pool.norm") | mlp("attn_pool")
+    trunk |= _linear("attn_pool.q") | _linear("attn_pool.kv", outputs=2 * WIDTH) | _linear("attn_pool.proj")
+    trunk |= _linear("head", outputs=EMBEDDING)
+    text = {"token_embedding.weight": (_VOCABULARY, WIDTH), "positional_embedding": (CONTEXT, WIDTH)}
+    text |= {"text_projection": (WIDTH, EMBEDDING)} | _norm("ln_final")
+    for block in (f"blocks.{i}" for i in range(DEPTH)):
+        trunk |= _norm(f"{block}.norm1") | _norm(f"{block}.norm2") | mlp(block)
+        trunk |= _linear(f"{block}.attn.qkv", outputs=3 * WIDTH) | _linear(f"{block}.attn.proj")
+    for block in (f"transformer.resblocks.{i}" for i in range(DEPTH)):
+        text |= _norm(f"{block}.ln_1") | _norm(f"{block}.ln_2") | mlp(block, "c_fc", "c_proj")
+        text |= {f"{block}.attn.in_proj_weight": (3 * WIDTH, WIDTH), f"{block}.attn.in_proj_bias": (3 * WIDTH,)}
+        text |= _linear(f"{block}.attn.out_proj")
+    towers = {"visual.trunk": trunk, "text": text}
+    return {"logit_scale": ()} | {f"{tower}.{n}": shape for tower, own in towers.items() for n, shape in own.items()}
 
 
 def _write_clip_tokenizer(folder):

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
+from flax import traverse_util
 from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.utils.validation import check_is_fitted
 
@@ -133,10 +134,9 @@ class Classifier(ClassifierMixin, BaseEstimator):
             settings, checksums = description["settings"], description["weights_sha256"]
             classes, names = np.array(description["classes"]), tuple(description["descriptions"])
             sizes, view = Sizes(description["labelled"], description["unlabelled"]), description["view"]
-            plugins = [
-                part["name"] for part in settings.values() if isinstance(part, dict) and is_plugin(part.get("name", ""))
-            ]
-        except (KeyError, TypeError, AttributeError) as error:
+            flat = traverse_util.flatten_dict(settings)
+            plugins = [name for key, name in flat.items() if key[-1] in ("name", "sink") and is_plugin(name)]
+        except (KeyError, TypeError, AttributeError, AssertionError) as error:
             raise storage.damaged(folder) from error
         require(
             trust_plugins or not plugins,

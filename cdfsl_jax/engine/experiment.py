@@ -3,7 +3,7 @@
 import inspect
 import typing
 from collections.abc import Callable, Mapping
-from dataclasses import asdict, dataclass, field, is_dataclass
+from dataclasses import MISSING, asdict, dataclass, field, fields, is_dataclass
 from pathlib import Path
 from typing import Any
 
@@ -118,6 +118,17 @@ def deciding_settings(settings: dict[str, Any]) -> dict[str, Any]:
     """Those of `Experiment.to_dict` that decide an episode's result, under dotted keys."""
     flat = traverse_util.flatten_dict(settings, sep=".")
     return {key: value for key, value in flat.items() if key != "episodes.count" and not key.startswith("execution.")}
+
+
+def default_settings(description: Any, prefix: str = "") -> dict[str, Any]:
+    """The defaults of a dataclass and of those in it, under dotted keys: what a stored run without a key had."""
+    defaults = {}
+    for one in fields(description):
+        if is_dataclass(value := getattr(description, one.name)):
+            defaults |= default_settings(value, f"{prefix}{one.name}.")
+        elif one.default is not MISSING:
+            defaults[prefix + one.name] = one.default
+    return defaults
 
 
 def differing_keys(ours: dict[str, Any], theirs: dict[str, Any]) -> list[str]:

@@ -13,7 +13,7 @@ from typing import Any
 import filelock
 
 from cdfsl_jax.engine import episode_log
-from cdfsl_jax.engine.experiment import Experiment, deciding_settings, differing_keys
+from cdfsl_jax.engine.experiment import Experiment, deciding_settings, default_settings, differing_keys
 from cdfsl_jax.errors import InputError, require
 
 FORMAT = 1
@@ -45,8 +45,10 @@ class Shard:
 
 def default_workdir(experiment: Experiment) -> Path:
     """The same for any two experiments that may share a directory, so that repeating a command resumes it."""
-    settings = deciding_settings(experiment.to_dict())
-    digest = hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()[:8]
+    settings, defaults = deciding_settings(experiment.to_dict()), default_settings(experiment)
+    # Keys at their defaults are left out, so that a key added later does not move the directory.
+    changed = {key: value for key, value in settings.items() if key not in defaults or defaults[key] != value}
+    digest = hashlib.sha256(json.dumps(changed, sort_keys=True).encode()).hexdigest()[:8]
     sink = settings.get("method.sink", "none")
     method = settings["method.name"].rpartition(":")[2] if sink == "none" else sink
     name = f"{method}-{experiment.data.name}-{experiment.episodes.way}way{experiment.episodes.shot}shot-{digest}"
@@ -58,6 +60,7 @@ class Workdir:
         require(path.is_dir() or not path.exists(), f"{path} is a file. {_OTHER_WORKDIR}.")
         self.path = path
         self._settings = json.loads(json.dumps(experiment.to_dict()))  # As it will be read back: tuples are lists.
+        self._defaults = json.loads(json.dumps(default_settings(experiment)))
 
     def stored_config(self, inputs: dict[str, Any]) -> dict[str, Any] | None:
         """The `config.json` of the run that is here, if any. Refuses one with other settings or other `inputs`."""
@@ -67,8 +70,7 @@ class Workdir:
             require(not has_results, f"{self.path} holds results but no config.json. {_OTHER_WORKDIR}.")
             return None
         stored = read_config(self.path)
-        theirs = deciding_settings({key: value for key, value in stored.items() if key not in _BOOKKEEPING})
-        require_same_settings(self.path, deciding_settings(self._settings), theirs)
+        require_same_settings(self.path, deciding_settings(self._settings), settings_in(stored), self._defaults)
         for name, mark, what in (
             ("data", "fingerprint", "images or classes"),
             ("weights", "sha256", "model's weights"),
@@ -120,7 +122,15 @@ class Workdir:
         return filelock.FileLock(self.path / ".locks" / name)
 
 
-def require_same_settings(directory: Path, ours: dict[str, Any], theirs: dict[str, Any]) -> None:
+def settings_in(config: dict[str, Any]) -> dict[str, Any]:
+    """The `deciding_settings` of a `config.json`."""
+    return deciding_settings({key: value for key, value in config.items() if key not in _BOOKKEEPING})
+
+
+def require_same_settings(
+    directory: Path, ours: dict[str, Any], theirs: dict[str, Any], defaults: dict[str, Any]
+) -> None:
+    theirs = {key: defaults[key] for key in ours.keys() & defaults.keys()} | theirs
     keys = differing_keys(ours, theirs)
     differences = ", ".join(f"{key} ({theirs.get(key)!r} there, {ours.get(key)!r} now)" for key in keys)
     require(not keys, f"{directory} holds a run that differs in {differences}. {_OTHER_WORKDIR}.")

@@ -1,11 +1,10 @@
 """The options and optimisers of the adapters that fine-tuning can train. The defaults are those of TIR's authors."""
 
-import math
 from dataclasses import dataclass
 
 import optax
 
-from cdfsl_jax.errors import require
+from cdfsl_jax.errors import require, require_non_negative
 from cdfsl_jax.methods.blocks import block_ranges, choose_blocks
 from cdfsl_jax.models.lora import Lora
 
@@ -29,7 +28,7 @@ class LoraConfig:
         block_ranges("method.lora.text_blocks", self.text_blocks)
         require(1 <= self.rank <= MAX_RANK, f"method.lora.rank must be from 1 to {MAX_RANK}.")
         require(0 <= self.dropout < 1, "method.lora.dropout must be at least 0 and below 1.")
-        _require_non_negative(self, "method.lora", "alpha", "learning_rate", "weight_decay")
+        require_non_negative(self, "method.lora", "alpha", "learning_rate", "weight_decay")
 
     def for_tower(self, tower: str, depth: int) -> Lora:
         field = f"{tower}_blocks"
@@ -49,12 +48,12 @@ class CoopConfig:
     weight_decay: float = 5e-4
 
     def __post_init__(self) -> None:
-        _require_non_negative(self, "method.coop", "learning_rate", "momentum", "weight_decay")
+        require_non_negative(self, "method.coop", "learning_rate", "momentum", "weight_decay")
 
     def optimizer(self) -> optax.GradientTransformation:
-        return optax.chain(optax.add_decayed_weights(self.weight_decay), optax.sgd(self.learning_rate, self.momentum))
+        return sgd(self.learning_rate, self.momentum, self.weight_decay)
 
 
-def _require_non_negative(config: object, prefix: str, *fields: str) -> None:
-    for field in fields:
-        require(0 <= getattr(config, field) < math.inf, f"{prefix}.{field} must be a finite number, 0 or more.")
+def sgd(learning_rate: float, momentum: float, weight_decay: float) -> optax.GradientTransformation:
+    """As PyTorch has it, with the decay added to the gradient."""
+    return optax.chain(optax.add_decayed_weights(weight_decay), optax.sgd(learning_rate, momentum))

@@ -19,20 +19,20 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from cdfsl_jax.errors import require, require_choice
+from cdfsl_jax.errors import require, require_choice, require_non_negative
 from cdfsl_jax.methods import prompts
-from cdfsl_jax.methods.interventions import SINKS, make_sink
+from cdfsl_jax.methods.interventions import SinkOptions
 from cdfsl_jax.methods.learners import Learner, LearnerConfig, make_learner
 from cdfsl_jax.methods.method import MAX_STEPS, Method, Setting, Task
-from cdfsl_jax.methods.tir import TirConfig
 from cdfsl_jax.methods.towers import AdaptedText
+from cdfsl_jax.models.backbone import TextEncoder
 from cdfsl_jax.models.protonet import prototype_logits
 
 ROLES = ("first", "second")
 
 
 @dataclass(frozen=True)
-class Awcol:
+class Awcol(SinkOptions):
     """`first` is how the experiment's `model` learns, and `second` how its `partner` does."""
 
     steps: int = 100
@@ -58,20 +58,18 @@ class Awcol:
     second: LearnerConfig = field(default_factory=LearnerConfig)
     prompt: str = prompts.DEFAULT_TEMPLATE
     """Only a sink intervention reads the class names."""
-    tir: TirConfig = field(default_factory=TirConfig)
 
     def __post_init__(self) -> None:
         require(0 <= self.steps <= MAX_STEPS, f"method.steps must be from 0 to {MAX_STEPS}.")
         require(1 <= self.turn <= MAX_STEPS, f"method.turn must be from 1 to {MAX_STEPS}.")
         for key in ("alpha", "alpha_min", "gamma"):
             require(0 <= getattr(self, key) <= 1, f"method.{key} must be from 0 to 1.")
-        for key in ("negative_weight", "support_weight"):
-            require(0 <= getattr(self, key) < math.inf, f"method.{key} must be a finite number, 0 or more.")
+        require_non_negative(self, "method", "negative_weight", "support_weight")
         require(0 < self.logit_scale < math.inf, "method.logit_scale must be above 0.")
         require_choice("method.batch_norm", self.batch_norm, ("batch", "source"))
         prompts.check_template(self.prompt)
         for role in ROLES:
-            getattr(self, role).check(f"method.{role}", SINKS)
+            getattr(self, role).check(f"method.{role}")
 
     def build(self, setting: Setting) -> Method:
         return self.build_pair(setting).as_method()
@@ -82,19 +80,16 @@ class Awcol:
         for role, backbone in zip(ROLES, backbones, strict=True):
             config = getattr(self, role)
             config.check_fits(f"method.{role}", backbone)
-            user = f"method.{role}.sink={config.sink}"
-            text_encoders.append(None if config.sink == "none" else prompts.require_text_encoder(backbone, user))
-            sink = make_sink(config.sink, self, backbone, setting.way)
+            sink, user = self.make_sink(config.sink, backbone, setting.way), f"method.{role}.sink={config.sink}"
+            text_encoders.append(prompts.require_text_encoder(backbone, user) if sink and sink.reads_text else None)
             options: dict[str, Any] = {"batch_statistics": self.batch_norm == "batch", "microbatch": setting.microbatch}
             learners.append(make_learner(backbone, config, sink=sink, **options))
-        texts = [
-            text
-            and AdaptedText(text.module, None, None).encode(text, prompts.tokenize_classes(text, setting, self.prompt))[
-                1
-            ]
-            for text in text_encoders
-        ]
+        texts = [text and self._class_texts(text, setting) for text in text_encoders]
         return Pair(self, setting, tuple(learners), [backbone.load_weights() for backbone in backbones], texts)
+
+    def _class_texts(self, text: TextEncoder, setting: Setting) -> Any:
+        tokenized = prompts.tokenize_classes(text, setting, self.prompt)
+        return AdaptedText(text.module, None, None).encode(text, tokenized)[1]
 
 
 class Member(NamedTuple):
@@ -148,7 +143,9 @@ class Pair:
 
     def init(self, frozen: Any, task: Task, key: jax.Array) -> State:
         def member(model: int, learner: Learner) -> Member:
-            learned = learner.init(frozen[model], jax.random.fold_in(key, model))
+            learned = learner.init(
+                frozen[model], task.support[model], task.classes[model], jax.random.fold_in(key, model)
+            )
             _, first = self._logits(frozen, task, model, learned)
             _, pretrained = self._classify(learner.frozen_features(frozen[model], _all_images(task, model)), task)
             optimizer, alpha = self._optimizer(model).init(learned), jnp.float32(self.recipe.alpha)

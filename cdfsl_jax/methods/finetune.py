@@ -14,19 +14,21 @@ import optax
 from cdfsl_jax.errors import require, require_choice
 from cdfsl_jax.methods import prompts
 from cdfsl_jax.methods.adapters import CoopConfig, LoraConfig
-from cdfsl_jax.methods.interventions import SINKS, make_sink
+from cdfsl_jax.methods.interventions import SinkOptions, check_sink_name
+from cdfsl_jax.methods.maple import MapleConfig
 from cdfsl_jax.methods.method import MAX_STEPS, Method, Setting, Task
 from cdfsl_jax.methods.microbatch import map_chunks, mean_loss_and_gradient
 from cdfsl_jax.methods.sink import ClassTexts
-from cdfsl_jax.methods.tir import TirConfig
 from cdfsl_jax.methods.towers import AdaptedText, AdaptedVision, Adapters, row_keys
 from cdfsl_jax.models.similarity import cosines
 
-ADAPTERS = ("coop", "lora_text", "lora_vision")
+ADAPTERS = ("coop", "lora_text", "lora_vision", "maple")
+_IN_VISION = ("lora_vision", "maple", "sink")
+_IN_TEXT = ("coop", "lora_text", "maple")
 
 
 @dataclass(frozen=True)
-class Finetune:
+class Finetune(SinkOptions):
     adapters: str = "coop,lora_text,lora_vision"
     sink: str = "tir"
     steps: int = 100
@@ -36,14 +38,18 @@ class Finetune:
     prompt: str = prompts.DEFAULT_TEMPLATE
     lora: LoraConfig = field(default_factory=LoraConfig)
     coop: CoopConfig = field(default_factory=CoopConfig)
-    tir: TirConfig = field(default_factory=TirConfig)
+    maple: MapleConfig = field(default_factory=MapleConfig)
 
     def __post_init__(self) -> None:
         names = sorted({name.strip() for name in self.adapters.split(",")})
         for name in names:
             require_choice("method.adapters", name, ADAPTERS)
         object.__setattr__(self, "adapters", ",".join(names))  # One spelling, so that equal runs compare equal.
-        require_choice("method.sink", self.sink, SINKS)
+        require(
+            not {"coop", "maple"} <= set(names),
+            "CoOp and MaPLe would train the same words of the prompt. Leave one of them out of method.adapters.",
+        )
+        check_sink_name("method.sink", self.sink)
         require(0 <= self.steps <= MAX_STEPS, f"method.steps must be from 0 to {MAX_STEPS}.")
         require(0 <= self.logit_scale < math.inf, "method.logit_scale must be above 0, or 0 for the paper's choice.")
         prompts.check_template(self.prompt)
@@ -61,20 +67,27 @@ class Finetune:
         vision = AdaptedVision(
             backbone,
             lora=self.lora.for_tower("vision", backbone.vit.spec.depth) if "lora_vision" in names else None,
-            sink=make_sink(self.sink, self, backbone, setting.way),
+            sink=self.make_sink(self.sink, backbone, setting.way),
+            has_prompts="maple" in names,
         )
+        if "maple" in names:
+            self.maple.check_fits(min(backbone.vit.spec.depth, encoder.module.spec.depth))
         text_lora = self.lora.for_tower("text", encoder.module.spec.depth) if "lora_text" in names else None
         tokenized = prompts.tokenize_classes(encoder, setting, self.prompt)
-        context = prompts.context_span(encoder, tokenized, self.prompt) if "coop" in names else None
-        text = AdaptedText(encoder.module, text_lora, context)
+        context = prompts.context_span(encoder, tokenized, self.prompt) if {"coop", "maple"} & set(names) else None
+        text = AdaptedText(
+            encoder.module, text_lora, self.maple.slots(context) if context and "maple" in names else context
+        )
         text_weights, class_inputs = text.encode(encoder, tokenized)
-        optimizers = {name: (self.coop if name == "coop" else self.lora).optimizer() for name in names}
+        optimizers = {name: getattr(self, name.partition("_")[0]).optimizer() for name in names}
+        if vision.sink and vision.sink.init:
+            optimizers["sink"] = optax.adam(vision.sink.learning_rate)
         return Tuner(
             recipe=self,
             setting=setting,
             vision=vision,
             text=text,
-            optimizer=optax.partition(optimizers, {name: name for name in names}),
+            optimizer=optax.partition(optimizers, {name: name for name in optimizers}),
             frozen={"vision": backbone.load_weights(), "text": text_weights},
             class_inputs=class_inputs,
         )
@@ -107,11 +120,23 @@ class Tuner:
             frozen=self.frozen,
             class_inputs=self.class_inputs,
             augment=self.recipe.augment,
+            cache=self.vision.first_changed_block > 0,
         )
 
     def init(self, frozen: Any, task: Task, key: jax.Array) -> TuningState:
         vision_key, text_key = jax.random.split(key)
-        adapters = self.vision.init(vision_key) | self.text.init(task.classes, text_key)
+        names, (maple_key, sink_key) = self.recipe.adapters.split(","), jax.random.split(jax.random.fold_in(key, 2))
+        adapters = self.vision.init(vision_key) | self.text.init(text_key)
+        if "coop" in names:
+            adapters["coop"] = self.text.context_words(task.classes)
+        if "maple" in names:
+            width = self.setting.backbone.vit.spec.width
+            adapters["maple"] = self.recipe.maple.init(self.text.context_words(task.classes), width, maple_key)
+        if self.vision.sink and self.vision.sink.init:
+            pretrained = self.vision.adapted(
+                frozen["vision"], {}, self.text.finish(frozen["text"], adapters, task.classes, None)
+            )
+            adapters |= pretrained.start_sink(task.support, sink_key, self.setting.microbatch)
         return TuningState(adapters, self.optimizer.init(adapters))
 
     def step(self, frozen: Any, state: TuningState, task: Task, key: jax.Array) -> tuple[TuningState, jax.Array]:
@@ -123,8 +148,8 @@ class Tuner:
     def loss_and_gradient(self, frozen: Any, adapters: Adapters, task: Task, key: jax.Array) -> tuple[jax.Array, Any]:
         """The text tower runs forward and backward once, however many microbatches of images there are."""
         vision_key, text_key = jax.random.split(key)
-        vision_adapters = {name: value for name, value in adapters.items() if name == "lora_vision"}
-        text_adapters = {name: value for name, value in adapters.items() if name != "lora_vision"}
+        vision_adapters = {name: value for name, value in adapters.items() if name in _IN_VISION}
+        text_adapters = {name: value for name, value in adapters.items() if name in _IN_TEXT}
         texts, pull_back = jax.vjp(lambda a: self.text.finish(frozen["text"], a, task.classes, text_key), text_adapters)
 
         def losses(trained: tuple[Adapters, ClassTexts], rows: Any) -> Any:
@@ -136,7 +161,11 @@ class Tuner:
         loss, (vision_gradient, texts_gradient) = mean_loss_and_gradient(
             losses, (vision_adapters, texts), rows, self.setting.microbatch
         )
-        return loss, vision_gradient | pull_back(texts_gradient)[0]
+        (text_gradient,) = pull_back(texts_gradient)
+        gradient = vision_gradient | text_gradient
+        if "maple" in adapters:
+            gradient["maple"] = optax.tree.add(vision_gradient["maple"], text_gradient["maple"])
+        return loss, gradient
 
     def predict(self, frozen: Any, state: TuningState, task: Task, queries: jax.Array) -> jax.Array:
         texts = self.text.finish(frozen["text"], state.adapters, task.classes, None)
@@ -147,5 +176,6 @@ class Tuner:
     def _logits(
         self, frozen: Any, adapters: Adapters, texts: ClassTexts, encoded: jax.Array, dropout_keys: jax.Array | None
     ) -> jax.Array:
-        embeddings, _ = self.vision.finish(frozen["vision"], adapters, encoded, texts, dropout_keys)
-        return self.recipe.scale_at(self.setting.shot) * cosines(embeddings, texts.final)
+        if not self.vision.is_frozen:
+            encoded = self.vision.adapted(frozen["vision"], adapters, texts).embeddings(encoded, dropout_keys)
+        return self.recipe.scale_at(self.setting.shot) * cosines(encoded, texts.final)

@@ -7,10 +7,12 @@ from typing import Any, Protocol
 import jax
 import jax.numpy as jnp
 
-from cdfsl_jax.errors import require, require_choice
+from cdfsl_jax.errors import require
 from cdfsl_jax.methods.adapters import MAX_RANK
+from cdfsl_jax.methods.interventions import check_sink_name
 from cdfsl_jax.methods.microbatch import map_chunks
 from cdfsl_jax.methods.sink import ClassTexts, Sink
+from cdfsl_jax.methods.vision_pass import VisionPass
 from cdfsl_jax.models.backbone import Backbone
 from cdfsl_jax.models.lora import Lora
 from cdfsl_jax.models.resnet import ResNet
@@ -30,11 +32,11 @@ class LearnerConfig:
     """Above 0, a ViT learns through LoRA on q, k and v of those blocks, and its weights stay frozen."""
     sink: str = "none"
 
-    def check(self, key: str, sinks: tuple[str, ...]) -> None:
+    def check(self, key: str) -> None:
         require(0 <= self.learning_rate < math.inf, f"{key}.learning_rate must be a finite number, 0 or more.")
         require(self.last_blocks >= 0, f"{key}.last_blocks must be 1 or more, or 0 for the whole model.")
         require(0 <= self.lora_rank <= MAX_RANK, f"{key}.lora_rank must be from 1 to {MAX_RANK}, or 0 for no LoRA.")
-        require_choice(f"{key}.sink", self.sink, sinks)
+        check_sink_name(f"{key}.sink", self.sink)
 
     def check_fits(self, key: str, backbone: Backbone) -> None:
         depth = backbone.module.spec.depth
@@ -52,8 +54,8 @@ class Learner(Protocol):
     def encode(self, weights: Any, images: jax.Array) -> jax.Array:
         """uint8 images to the input of the first part that learns."""
 
-    def init(self, weights: Any, key: jax.Array) -> Any:
-        """The arrays that learn, in float32."""
+    def init(self, weights: Any, support: jax.Array, texts: ClassTexts | None, key: jax.Array) -> Any:
+        """The arrays that learn, in float32, with any state of the intervention."""
 
     def features(self, weights: Any, learned: Any, encoded: jax.Array, texts: ClassTexts | None) -> jax.Array:
         """The embeddings of all of an episode's encoded images."""
@@ -89,7 +91,7 @@ class _ResNetLearner:
         resnet = self.module.bind(weights)
         return resnet.run_blocks(resnet.embed(self.backbone.normalize(images)), stop=self.start)
 
-    def init(self, weights: Any, key: jax.Array) -> Any:
+    def init(self, weights: Any, support: jax.Array, texts: ClassTexts | None, key: jax.Array) -> Any:
         params, blocks = weights["params"], range(self.start, self.module.spec.depth)
         return _in_float32(params if self.whole else {f"blocks_{i}": params[f"blocks_{i}"] for i in blocks})
 
@@ -120,19 +122,20 @@ class _VitLearner:
         return min(self.start, self.sink.first_block) if self.sink else self.start
 
     def encode(self, weights: Any, images: jax.Array) -> jax.Array:
-        if self.whole:
-            return images
-        vit = self.backbone.vit.bind(weights)
-        return vit.run_blocks(vit.embed(self.backbone.normalize(images)), stop=self._first_changed_block).tokens
+        return images if self.whole else self.backbone.tokens(weights, images, self._first_changed_block)
 
-    def init(self, weights: Any, key: jax.Array) -> Any:
+    def init(self, weights: Any, support: jax.Array, texts: ClassTexts | None, key: jax.Array) -> Any:
+        pretrained = VisionPass(self.backbone.vit, weights, self._first_changed_block, sink=self.sink, texts=texts)
+        state = pretrained.start_sink(self._tokens(weights, support), jax.random.fold_in(key, 1), self.microbatch)
         if self.lora:
-            return self.lora.init(key, self.backbone.vit.spec.width)
+            return self.lora.init(key, self.backbone.vit.spec.width) | state
         params = {name: part for name, part in weights["params"].items() if self.whole or name not in _EMBEDDING_PARTS}
-        return _in_float32(params | {"blocks": jax.tree.map(lambda stacked: stacked[self.start :], params["blocks"])})
+        blocks = jax.tree.map(lambda stacked: stacked[self.start :], params["blocks"])
+        return _in_float32(params | {"blocks": blocks}) | state
 
     def features(self, weights: Any, learned: Any, encoded: jax.Array, texts: ClassTexts | None) -> jax.Array:
-        params = weights["params"]
+        params, learned = weights["params"], dict(learned)
+        sink_state = learned.pop("sink", None)
         if self.lora:
             variables = {"params": params, "lora": {"blocks": learned}}
         else:
@@ -140,22 +143,17 @@ class _VitLearner:
             variables = {
                 "params": params | learned | {"blocks": jax.tree.map(join, params["blocks"], learned["blocks"])}
             }
-
-        def finish(chunk: jax.Array) -> jax.Array:
-            tokens = self._tokens(variables, chunk)
-            options: dict[str, Any] = {"lora": self.lora}
-            if self.sink and texts:
-                options["attention_fn"], options["carry"] = self.sink.prepare(variables, texts, tokens)
-            return self.backbone.vit.bind(variables).finish(tokens, start=self._first_changed_block, **options)
-
-        return self._in_chunks(finish, encoded)
+        adapted = VisionPass(
+            self.backbone.vit, variables, self._first_changed_block, self.lora, self.sink, sink_state, texts
+        )
+        return self._in_chunks(lambda chunk: adapted.embeddings(self._tokens(variables, chunk)), encoded)
 
     def frozen_features(self, weights: Any, encoded: jax.Array) -> jax.Array:
         vit, start = self.backbone.vit.bind(weights), self._first_changed_block
         return self._in_chunks(lambda chunk: vit.finish(self._tokens(weights, chunk), start=start), encoded)
 
     def _tokens(self, variables: Any, encoded: jax.Array) -> jax.Array:
-        return self.backbone.vit.bind(variables).embed(self.backbone.normalize(encoded)) if self.whole else encoded
+        return self.backbone.tokens(variables, encoded, 0) if self.whole else encoded
 
     def _in_chunks(self, function: Any, encoded: jax.Array) -> jax.Array:
         """The loss needs every embedding first, so a chunk is computed again for its gradient."""

@@ -23,7 +23,7 @@ def require_text_encoder(backbone: Backbone, user: str) -> TextEncoder:
     if backbone.text is None:
         raise InputError(
             f"{user} needs a text tower, and {backbone.name} has none. "
-            "Set model.name to a CLIP or SigLIP2 model, or use configs/protonet.py."
+            "Set model.name to a CLIP, SigLIP2 or PE-Core model, or use configs/protonet.py."
         )
     return backbone.text
 
@@ -54,12 +54,12 @@ def tokenize_classes(text: TextEncoder, setting: Setting, template: str) -> Toke
 
 
 def context_span(text: TextEncoder, tokenized: Tokenized, template: str) -> slice:
-    """The positions of the words before the class name, which CoOp trains."""
+    """The positions of the words before the class name, which CoOp and MaPLe train."""
     lead = text.tokenize([template.partition("{name}")[0].strip()])
     places = np.flatnonzero(~lead.added[0])
     require(
         len(places) and (tokenized.ids[:, places] == lead.ids[0, places]).all(),
-        "CoOp trains the words before the class name. Begin method.prompt with some, and a space before {name}.",
+        "CoOp and MaPLe train the words before the name. Begin method.prompt with some, and a space before {name}.",
     )
     return slice(int(places[0]), int(places[-1]) + 1)
 

@@ -7,14 +7,17 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from cdfsl_jax.methods.maple import visual_prompts, with_deep_prompts
 from cdfsl_jax.methods.prompts import for_all_classes
 from cdfsl_jax.methods.sink import ClassTexts, Sink
+from cdfsl_jax.methods.vision_pass import VisionPass
+from cdfsl_jax.models.attention import AttentionFn, plain_attention
 from cdfsl_jax.models.backbone import Backbone, TextEncoder, Tokenized
 from cdfsl_jax.models.lora import Lora
 from cdfsl_jax.models.text import TextTransformer
 
 Adapters = dict[str, Any]
-"""An episode's trainable arrays, keyed by the names in `method.adapters`."""
+"""An episode's trainable arrays, keyed by the names in `method.adapters`. An intervention's state is under `sink`."""
 
 
 @dataclass(frozen=True)
@@ -22,34 +25,39 @@ class AdaptedVision:
     backbone: Backbone
     lora: Lora | None
     sink: Sink | None
+    has_prompts: bool = False
+
+    @property
+    def is_frozen(self) -> bool:
+        return not (self.lora or self.sink or self.has_prompts)
 
     @property
     def first_changed_block(self) -> int:
         depth = self.backbone.vit.spec.depth
-        return min(self.lora.blocks[0] if self.lora else depth, self.sink.first_block if self.sink else depth)
+        first = min(self.lora.blocks[0] if self.lora else depth, self.sink.first_block if self.sink else depth)
+        return 0 if self.has_prompts else first
 
     def init(self, key: jax.Array) -> Adapters:
         return {"lora_vision": self.lora.init(key, self.backbone.vit.spec.width)} if self.lora else {}
 
     def encode(self, weights: Any, images: jax.Array) -> jax.Array:
         """The tokens on entry to the first changed block; or the embeddings, if nothing changes the tower."""
-        if not (self.lora or self.sink):
+        if self.is_frozen:
             return self.backbone.features(weights, images)
-        vision = self.backbone.vit.bind(weights)
-        return vision.run_blocks(vision.embed(self.backbone.normalize(images)), stop=self.first_changed_block).tokens
+        return self.backbone.tokens(weights, images, self.first_changed_block)
 
-    def finish(
-        self, weights: Any, adapters: Adapters, encoded: jax.Array, texts: ClassTexts, dropout_keys: jax.Array | None
-    ) -> tuple[jax.Array, Any]:
-        """The embeddings of encoded images, and the last carry of the sink's attention function."""
-        if not (self.lora or self.sink):
-            return encoded, None
-        options: dict[str, Any] = {"start": self.first_changed_block, "lora": self.lora, "dropout_keys": dropout_keys}
-        if self.sink:
-            options["attention_fn"], options["carry"] = self.sink.prepare(weights, texts, encoded)
-        vision = self.backbone.vit.bind({**weights, "lora": {"blocks": adapters.get("lora_vision", {})}})
-        output = vision.run_blocks(encoded, **options)
-        return vision.pool(output.tokens), output.carry
+    def adapted(self, weights: Any, adapters: Adapters, texts: ClassTexts | None) -> VisionPass:
+        """The rest of the tower. The adapters that are left out stay at the pretrained model."""
+        return VisionPass(
+            self.backbone.vit,
+            {**weights, "lora": {"blocks": adapters.get("lora_vision", {})}},
+            self.first_changed_block,
+            lora=self.lora if "lora_vision" in adapters else None,
+            sink=self.sink,
+            sink_state=adapters.get("sink"),
+            texts=texts,
+            prompts=visual_prompts(adapters["maple"]) if "maple" in adapters else None,
+        )
 
 
 @dataclass(frozen=True)
@@ -57,7 +65,7 @@ class AdaptedText:
     module: TextTransformer
     lora: Lora | None
     context: slice | None
-    """The positions that CoOp trains."""
+    """The positions that CoOp or MaPLe trains."""
 
     @property
     def first_changed_block(self) -> int:
@@ -71,22 +79,28 @@ class AdaptedText:
             return weights, (words, tokenized.ends)
         return weights if self.lora else None, for_all_classes(self._frozen_part, weights, words, tokenized.ends)
 
-    def init(self, classes: Any, key: jax.Array) -> Adapters:
-        adapters: Adapters = {"lora_text": self.lora.init(key, self.module.spec.width)} if self.lora else {}
-        if self.context:
-            words, _ = classes
-            adapters["coop"] = words[0, self.context]
-        return adapters
+    def init(self, key: jax.Array) -> Adapters:
+        return {"lora_text": self.lora.init(key, self.module.spec.width)} if self.lora else {}
+
+    def context_words(self, classes: Any) -> jax.Array:
+        words, _ = classes
+        return words[0, self.context]
 
     def finish(self, weights: Any, adapters: Adapters, classes: Any, dropout_key: jax.Array | None) -> ClassTexts:
         if not (self.lora or self.context):
             return classes
         tokens, ends = classes
         tower = self.module.bind({**weights, "lora": {"blocks": adapters.get("lora_text", {})}})
+        attention: AttentionFn = plain_attention
         if self.context:
-            tokens = tower.embed(jnp.asarray(tokens).at[:, self.context].set(adapters["coop"]))
+            prompts = adapters["maple"]["text"] if "maple" in adapters else adapters["coop"][None]
+            tokens = tower.embed(jnp.asarray(tokens).at[:, self.context].set(prompts[0]))
+            if len(prompts) > 1:
+                attention = with_deep_prompts(attention, prompts, self.context)
         keys = None if dropout_key is None else row_keys(dropout_key, len(tokens))
-        by_block = tower.read_blocks(tokens, ends, start=self.first_changed_block, lora=self.lora, dropout_keys=keys)
+        by_block = tower.read_blocks(
+            tokens, ends, start=self.first_changed_block, lora=self.lora, dropout_keys=keys, attention_fn=attention
+        )
         return ClassTexts(*by_block[-2:])
 
     def _frozen_part(self, weights: Any, words: jax.Array, ends: jax.Array) -> Any:

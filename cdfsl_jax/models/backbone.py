@@ -68,6 +68,12 @@ class Backbone:
         """uint8 images [..., height, width, 3] to the module's input."""
         return (images.astype(jnp.float32) / 255 - jnp.array(self.mean)) / jnp.array(self.std)
 
+    def tokens(self, weights: Any, images: jax.Array, block: int) -> jax.Array:
+        """uint8 images to a ViT's tokens [b, t, d] on entry to that block."""
+        vit = self.vit.bind(weights)
+        tokens = vit.embed(self.normalize(images))
+        return vit.run_blocks(tokens, stop=block).tokens if block else tokens
+
     def features(self, weights: Any, images: jax.Array) -> Any:
         """uint8 images [b, height, width, 3] to the pretrained embeddings [b, e]."""
         return self.module.apply(weights, self.normalize(images))

@@ -48,7 +48,7 @@ def open_checkpoint(files: ModelFiles) -> Checkpoint:
 
 
 def _find_weights(files: ModelFiles) -> tuple[list[Path], Callable[[Path], dict[str, TensorReader]]]:
-    if path := files.find("model.safetensors"):
+    if path := files.find("model.safetensors") or files.find("open_clip_model.safetensors"):
         return [path], _open_safetensors
     if index := files.read_json("model.safetensors.index.json"):
         shards = sorted(set(index.get("weight_map", {}).values()))

@@ -45,6 +45,16 @@ def dense(ours: str, *theirs: str, bias: bool = True) -> Table:
     return table
 
 
+def packed_dense(ours: tuple[str, ...], prefix: str) -> Table:
+    """Linear layers that the checkpoint joins along their outputs, in `{prefix}weight` and `{prefix}bias`."""
+
+    def part(tensor: str, place: int) -> Rule:
+        return Rule((prefix + tensor,), lambda packed: np.split(packed, len(ours))[place].T)
+
+    leaves = {"kernel": "weight", "bias": "bias"}
+    return {f"{name}/{leaf}": part(leaves[leaf], place) for place, name in enumerate(ours) for leaf in leaves}
+
+
 def patch_embedding(theirs: str, bias: bool) -> Table:
     kernel = Rule((f"{theirs}.weight",), lambda w: einops.rearrange(w, "d rgb y x -> (y x rgb) d"))
     return dense("patch_embedding", theirs, bias=bias) | {"patch_embedding/kernel": kernel}

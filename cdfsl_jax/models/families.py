@@ -4,16 +4,13 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
-
 from cdfsl_jax.errors import require
-from cdfsl_jax.models.conversion import Rule, Table, conv_norm, dense, norm, patch_embedding, vector
+from cdfsl_jax.models.conversion import Rule, Table, conv_norm, dense, norm, packed_dense, patch_embedding, vector
 from cdfsl_jax.models.resnet import RESNETS, ResNet
+from cdfsl_jax.models.sublayers import ACTIVATIONS, TransformerSpec
 from cdfsl_jax.models.text import TextTransformer
-from cdfsl_jax.models.transformer import ACTIVATIONS, TransformerSpec
 from cdfsl_jax.models.vit import VisionTransformer
 
-WORD_TABLE = "text_model.embeddings.token_embedding.weight"
 LOGIT_SCALE = "logit_scale"
 # Index buffers, a bias shared by all classes (which a softmax cancels), and what only pretraining uses.
 UNNEEDED_TENSORS = ("position_ids", "logit_bias", "mask_token", "num_batches_tracked", "fc.weight", "fc.bias")
@@ -28,6 +25,7 @@ class Architecture:
     std: tuple[float, ...]
     text: TextTransformer | None = None
     text_table: Table | None = None
+    word_table: str = "text_model.embeddings.token_embedding.weight"
 
 
 def _clip(config: Any, dtype: str) -> Architecture:
@@ -64,22 +62,21 @@ def _clip(config: Any, dtype: str) -> Architecture:
 def _siglip(config: Any, dtype: str) -> Architecture:
     vision, text = config.vision_config, config.text_config
     head = "vision_model.head"
-
-    def third(name: str, part: int) -> Rule:
-        return Rule((f"{head}.attention.in_proj_{name}",), lambda packed: np.split(packed, 3)[part].T)
-
     return Architecture(
         vision=VisionTransformer(
-            _spec(vision, vision.intermediate_size, dtype), vision.image_size, vision.patch_size, pooling="attention"
+            _spec(vision, vision.intermediate_size, dtype),
+            vision.image_size,
+            vision.patch_size,
+            pooling="attention",
+            has_class_token=False,
         ),
         vision_table={
             **_tower_table("vision_model", "post_layernorm"),
             **patch_embedding("vision_model.embeddings.patch_embedding", bias=True),
             "head/probe": vector(f"{head}.probe"),
-            **{f"head/{ours}/kernel": third("weight", i) for i, ours in enumerate(("query", "key", "value"))},
-            **{f"head/{ours}/bias": third("bias", i) for i, ours in enumerate(("query", "key", "value"))},
+            **packed_dense(("head/query", "head/key", "head/value"), f"{head}.attention.in_proj_"),
             **dense("head/out", f"{head}.attention.out_proj"),
-            **_mlp_table("head/mlp", head, "layernorm"),
+            **mlp_table("head/mlp", head, "layernorm"),
         },
         mean=(0.5, 0.5, 0.5),
         std=(0.5, 0.5, 0.5),
@@ -108,7 +105,7 @@ def _dinov2(config: Any, dtype: str) -> Architecture:
             **dense("blocks/attention/qkv", *(f"{block}.attention.attention.{x}" for x in ("query", "key", "value"))),
             **dense("blocks/attention/out", f"{block}.attention.output.dense"),
             "blocks/attention/gain": vector(f"{block}.layer_scale1.lambda1"),
-            **_mlp_table("blocks/mlp", block, "norm2"),
+            **mlp_table("blocks/mlp", block, "norm2"),
             "blocks/mlp/gain": vector(f"{block}.layer_scale2.lambda1"),
             **norm("final_norm", "layernorm"),
         },
@@ -162,12 +159,12 @@ def _tower_table(tower: str, final_norm: str) -> Table:
         **norm("blocks/attention/norm", f"{block}.layer_norm1"),
         **dense("blocks/attention/qkv", *(f"{block}.self_attn.{x}_proj" for x in "qkv")),
         **dense("blocks/attention/out", f"{block}.self_attn.out_proj"),
-        **_mlp_table("blocks/mlp", block, "layer_norm2"),
+        **mlp_table("blocks/mlp", block, "layer_norm2"),
         **norm("final_norm", f"{tower}.{final_norm}"),
     }
 
 
-def _mlp_table(ours: str, theirs: str, norm_name: str) -> Table:
+def mlp_table(ours: str, theirs: str, norm_name: str) -> Table:
     return {
         **norm(f"{ours}/norm", f"{theirs}.{norm_name}"),
         **dense(f"{ours}/up", f"{theirs}.mlp.fc1"),

@@ -9,6 +9,8 @@ from huggingface_hub.errors import HFValidationError, RemoteEntryNotFoundError
 
 from cdfsl_jax.errors import InputError, first_line, require
 
+OPEN_CLIP_CONFIG = "open_clip_config.json"
+
 
 class ModelFiles:
     """Fetches files one by one as they are asked for, all from one revision: the latest, or `name@revision`."""
@@ -18,7 +20,11 @@ class ModelFiles:
         self._repository, _, revision = name.partition("@")
         self._revision = revision or None
         self._is_local = Path(name).expanduser().is_dir()
-        config = self.find("config.json")
+        require(
+            not self._repository.lower().startswith("facebook/pe-core") or self._is_local,
+            f"{name} holds only a pickle, and no tokenizer. Use the same weights from timm, such as timm/PE-Core-B-16.",
+        )
+        config = self.find("config.json") or self.find(OPEN_CLIP_CONFIG)
         if config is None:
             raise InputError(f"Model {name} has no config.json. Set model.name to a model in the Hugging Face layout.")
         self.folder = config.parent

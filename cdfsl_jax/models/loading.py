@@ -18,8 +18,9 @@ from cdfsl_jax.errors import InputError, first_line, require, require_choice
 from cdfsl_jax.models import conversion, pretrained
 from cdfsl_jax.models.backbone import Backbone, TextEncoder
 from cdfsl_jax.models.checkpoint import Checkpoint, open_checkpoint
-from cdfsl_jax.models.families import FAMILIES, LOGIT_SCALE, UNNEEDED_TENSORS, WORD_TABLE, Architecture, timm_resnet
-from cdfsl_jax.models.files import ModelFiles
+from cdfsl_jax.models.families import FAMILIES, LOGIT_SCALE, UNNEEDED_TENSORS, Architecture, timm_resnet
+from cdfsl_jax.models.files import OPEN_CLIP_CONFIG, ModelFiles
+from cdfsl_jax.models.pe_core import pe_core
 from cdfsl_jax.models.positions import resample_positions
 from cdfsl_jax.models.resnet import RESNETS, ResNet
 from cdfsl_jax.models.text import TextTransformer
@@ -73,7 +74,7 @@ def load_backbone(config: ModelConfig) -> Backbone:
     preprocessor = {} if isinstance(vision, ResNet) else files.read_json("preprocessor_config.json")
     text = None
     if architecture.text and architecture.text_table:
-        text = _text_encoder(files, architecture.text, architecture.text_table, checkpoint)
+        text = _text_encoder(files, architecture.text, architecture.text_table, architecture.word_table, checkpoint)
     return Backbone(
         name=config.name,
         module=vision,
@@ -140,10 +141,12 @@ def _read_architecture(files: ModelFiles, dtype: str) -> Architecture:
     family = settings.get("model_type") or settings.get("architecture")
     if family in RESNETS:
         return timm_resnet(family, settings.get("pretrained_cfg", {}), dtype)
+    if family not in FAMILIES and files.find(OPEN_CLIP_CONFIG):
+        return pe_core(files.name, files.read_json(OPEN_CLIP_CONFIG), dtype)
     if family not in FAMILIES:
         raise InputError(
             f"Model {files.name} is of type {family!r}, which is not supported. "
-            "Use CLIP or fixed-resolution SigLIP2, or DINOv2 or timm's ResNet-18 or -50 if no text tower is needed."
+            "Use CLIP, PE-Core or fixed-resolution SigLIP2; or, without a text tower, DINOv2, ResNet-18 or ResNet-50."
         )
     from transformers import AutoConfig  # Takes seconds, which a refused command should not wait for.
 
@@ -171,7 +174,7 @@ def _open_checked(files: ModelFiles, architecture: Architecture) -> Checkpoint:
     expected = conversion.tensor_names(architecture.vision_table, architecture.vision.spec.depth)
     if architecture.text and architecture.text_table:
         expected |= conversion.tensor_names(architecture.text_table, architecture.text.spec.depth)
-        expected |= {WORD_TABLE, LOGIT_SCALE}
+        expected |= {architecture.word_table, LOGIT_SCALE}
     conversion.check_names(checkpoint, expected, UNNEEDED_TENSORS)
     return checkpoint
 
@@ -185,7 +188,11 @@ def _vision_weights(checkpoint: Checkpoint, vision: VisionTransformer | ResNet, 
 
 
 def _text_encoder(
-    files: ModelFiles, tower: TextTransformer, table: conversion.Table, checkpoint: Callable[[], Checkpoint]
+    files: ModelFiles,
+    tower: TextTransformer,
+    table: conversion.Table,
+    word_table: str,
+    checkpoint: Callable[[], Checkpoint],
 ) -> TextEncoder:
     tokenizer = cache(lambda: load_tokenizer(files))
     inputs = jax.ShapeDtypeStruct((1, 1, tower.spec.width), jnp.float32), jax.ShapeDtypeStruct((1,), jnp.int32)
@@ -196,7 +203,7 @@ def _text_encoder(
 
     def look_up(ids: np.ndarray) -> np.ndarray:
         distinct, places = np.unique(ids, return_inverse=True)
-        return np.stack([checkpoint().read(WORD_TABLE, int(token)) for token in distinct])[places.reshape(ids.shape)]
+        return np.stack([checkpoint().read(word_table, int(token)) for token in distinct])[places.reshape(ids.shape)]
 
     return TextEncoder(
         module=tower,

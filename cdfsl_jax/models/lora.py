@@ -8,6 +8,8 @@ import einops
 import jax
 import jax.numpy as jnp
 
+from cdfsl_jax.models.recomputation import keep
+
 _MASK_BITS = 10  # One 32-bit draw then gives the masks of q, k and v.
 _MASK_LEVELS = 1 << _MASK_BITS
 
@@ -43,9 +45,9 @@ class Lora:
         dropped = [inputs] * 3
         if keys is not None and self.dropout:
             threshold = min(round(self.dropout * _MASK_LEVELS), _MASK_LEVELS - 1)
-            bits = jax.vmap(lambda key: jax.random.bits(key, inputs.shape[1:], jnp.uint32))(keys)
+            bits = keep(jax.vmap(lambda key: jax.random.bits(key, inputs.shape[1:], jnp.uint32))(keys))
             dropped = [jnp.where((bits >> j * _MASK_BITS) % _MASK_LEVELS >= threshold, inputs, 0) for j in range(3)]
             scale /= 1 - threshold / _MASK_LEVELS
         a, b = weights["a"].astype(inputs.dtype), weights["b"].astype(inputs.dtype)
-        low_rank = [scale * einops.einsum(dropped[j], a[j], "b t d, d r -> b t r") for j in range(3)]
+        low_rank = [keep(scale * einops.einsum(dropped[j], a[j], "b t d, d r -> b t r")) for j in range(3)]
         return [einops.einsum(low_rank[j], b[j], "b t r, r d -> b t d") for j in range(3)]

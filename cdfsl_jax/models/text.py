@@ -1,4 +1,4 @@
-"""One text tower for CLIP and SigLIP2."""
+"""One text tower for CLIP, SigLIP2 and PE-Core."""
 
 from typing import Any
 
@@ -6,7 +6,8 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from cdfsl_jax.models.transformer import Transformer, TransformerSpec
+from cdfsl_jax.models.sublayers import TransformerSpec
+from cdfsl_jax.models.transformer import Transformer
 
 
 class TextTransformer(nn.Module):

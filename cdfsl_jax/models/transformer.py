@@ -2,78 +2,17 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, NamedTuple
 
-import einops
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from cdfsl_jax.models.attention import AttentionFn, attend, plain_attention
+from cdfsl_jax.models.attention import AttentionFn, Edit, NeuronFn, plain_attention
 from cdfsl_jax.models.lora import Lora
-
-_ALL = slice(None)
-# Keyed by the `hidden_act` of Hugging Face configs.
-ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
-    "gelu": partial(jax.nn.gelu, approximate=False),
-    "gelu_pytorch_tanh": partial(jax.nn.gelu, approximate=True),
-    "quick_gelu": lambda x: x * jax.nn.sigmoid(1.702 * x),
-}
-
-
-@dataclass(frozen=True)
-class TransformerSpec:
-    """`dtype` is that of the matrix products. The residual stream, norms and softmax stay in float32."""
-
-    width: int
-    depth: int
-    heads: int
-    mlp_width: int
-    activation: str
-    epsilon: float
-    causal: bool = False
-    layer_scale: bool = False
-    dtype: str = "float32"
-
-    def dense(self, features: int, name: str | None = None, use_bias: bool = True) -> nn.Dense:
-        return nn.Dense(features, use_bias=use_bias, dtype=self.dtype, name=name)
-
-    def norm(self, name: str | None = None) -> nn.LayerNorm:
-        return nn.LayerNorm(self.epsilon, use_fast_variance=False, dtype=jnp.float32, name=name)
-
-
-class AttentionSublayer(nn.Module):
-    spec: TransformerSpec
-    lora: Lora | None = None
-
-    @nn.compact
-    def __call__(self, tokens: jax.Array, dropout_keys: jax.Array | None = None, kept: slice = _ALL) -> jax.Array:
-        """Every token is attended to, but only those in `kept` are updated and returned."""
-        spec = self.spec
-        normed = spec.norm("norm")(tokens).astype(spec.dtype)
-        query, key, value = einops.rearrange(spec.dense(3 * spec.width, "qkv")(normed), "b t (j d) -> j b t d", j=3)
-        if self.lora:
-            updates = self.lora.update(self.variables["lora"], normed, dropout_keys)
-            query, key, value = query + updates[0], key + updates[1], value + updates[2]
-        output = spec.dense(spec.width, "out")(attend(query[:, kept], key, value, spec.heads, spec.causal))
-        if spec.layer_scale:
-            output *= self.param("gain", nn.initializers.ones, (spec.width,))
-        return tokens[:, kept] + output
-
-
-class MlpSublayer(nn.Module):
-    spec: TransformerSpec
-
-    @nn.compact
-    def __call__(self, tokens: jax.Array) -> jax.Array:
-        spec = self.spec
-        hidden = spec.dense(spec.mlp_width, "up")(spec.norm("norm")(tokens))
-        # Recomputing the activation is cheaper than keeping its several wide intermediates for the gradient.
-        output = spec.dense(spec.width, "down")(jax.checkpoint(ACTIVATIONS[spec.activation], prevent_cse=False)(hidden))
-        if spec.layer_scale:
-            output *= self.param("gain", nn.initializers.ones, (spec.width,))
-        return tokens + output
+from cdfsl_jax.models.recomputation import recomputed
+from cdfsl_jax.models.rotary import Rotary
+from cdfsl_jax.models.sublayers import ALL_TOKENS, AttentionSublayer, MlpSublayer, TransformerSpec
 
 
 class BlocksOutput(NamedTuple):
@@ -83,10 +22,48 @@ class BlocksOutput(NamedTuple):
     """`tap(tokens)` after each block that ran, stacked."""
 
 
+@dataclass(frozen=True)
+class _Block:
+    """One block of a stack. Calling it runs the attention sublayer, so it is what an attention function receives.
+
+    Its weights are read from the stack inside the recomputed part, or the gradient would keep a copy of each.
+    """
+
+    attention: AttentionSublayer
+    stack: Any
+    index: Any
+    lora_weights: Any
+    dropout_keys: jax.Array | None
+    kept: slice
+
+    def __call__(self, tokens: jax.Array, *, logits: Edit | None = None, values: Edit | None = None) -> jax.Array:
+        return recomputed(lambda x: self._attention()(x, self.dropout_keys, self.kept, logits, values))(tokens)
+
+    def probabilities(self, tokens: jax.Array) -> jax.Array:
+        return recomputed(lambda x: self._attention().probabilities(x, self.dropout_keys))(tokens)
+
+    def mlp(self, tokens: jax.Array, neuron_fn: NeuronFn | None, carry: Any) -> tuple[jax.Array, Any]:
+        def run(tokens: jax.Array, carry: Any) -> tuple[jax.Array, Any]:
+            mlp = MlpSublayer(self.attention.spec, parent=None).bind({"params": self._weights("mlp")})
+            activations = mlp.activations(tokens)
+            if neuron_fn:
+                activations, carry = neuron_fn(activations, self.index.astype(int), carry)
+            return mlp.finish(tokens, activations), carry
+
+        return recomputed(run)(tokens, carry)
+
+    def _attention(self) -> AttentionSublayer:
+        return self.attention.bind({"params": self._weights("attention"), "lora": self.lora_weights})
+
+    def _weights(self, sublayer: str) -> Any:
+        return jax.tree.map(lambda w: jax.lax.dynamic_index_in_dim(w, self.index, keepdims=False), self.stack[sublayer])
+
+
 class Transformer(nn.Module):
     """Blocks whose weights are stacked on a leading axis, so that any range of them compiles as one scan."""
 
     spec: TransformerSpec
+    rotary: Rotary | None = None
 
     @nn.compact
     def __call__(
@@ -98,37 +75,40 @@ class Transformer(nn.Module):
         lora: Lora | None = None,
         dropout_keys: jax.Array | None = None,
         attention_fn: AttentionFn = plain_attention,
+        neuron_fn: NeuronFn | None = None,
         carry: Any = None,
         tap: Callable[[jax.Array], Any] = lambda tokens: None,
-        kept: slice = _ALL,
+        kept: slice = ALL_TOKENS,
     ) -> BlocksOutput:
         """Runs blocks `start` to `stop - 1`. With `lora`, the adapters are read from the `lora` collection.
 
         `kept` is for a single block, of whose output only those tokens are needed.
         """
         spec = self.spec
-        attention, mlp = AttentionSublayer(spec, lora, parent=None), MlpSublayer(spec, parent=None)
-        layers = {
-            "index": jnp.arange(spec.depth),
+        attention = AttentionSublayer(spec, lora, self.rotary, parent=None)
+        stack = {
             "attention": self._stacked("attention", AttentionSublayer(spec, parent=None)),
-            "mlp": self._stacked("mlp", mlp),
-            "lora": lora.spread(self.variables["lora"], spec.depth) if lora else {},
+            "mlp": self._stacked("mlp", MlpSublayer(spec, parent=None)),
         }
+        # An unsigned index spares each of the many reads from the stack its handling of negative ones.
+        layers = (
+            jnp.arange(spec.depth, dtype=jnp.uint32),
+            lora.spread(self.variables["lora"], spec.depth) if lora else {},
+        )
 
-        def block(state: tuple[jax.Array, Any], layer: Any) -> tuple[tuple[jax.Array, Any], Any]:
-            keys = dropout_keys
-            if keys is not None:
-                keys = jax.vmap(jax.random.fold_in, (0, None))(keys, layer["index"])
-            variables = {"params": layer["attention"], "lora": layer["lora"]}
-            default: Any = partial(attention.apply, variables, dropout_keys=keys, kept=kept)
-            attended, carry = attention_fn(state[0], layer["index"], state[1], default)
-            output: Any = mlp.apply({"params": layer["mlp"]}, attended)
+        def run_block(state: tuple[jax.Array, Any], layer: Any) -> tuple[tuple[jax.Array, Any], Any]:
+            index, lora_weights = layer
+            keys = None if dropout_keys is None else jax.vmap(jax.random.fold_in, (0, None))(dropout_keys, index)
+            block = _Block(attention, stack, index, lora_weights, keys, kept)
+            attended, carry = attention_fn(state[0], index.astype(int), state[1], block)
+            output, carry = block.mlp(attended, neuron_fn, carry)
             return (output, carry), tap(output)
 
-        if kept == _ALL:
-            (tokens, carry), taps = jax.lax.scan(block, (tokens, carry), jax.tree.map(lambda x: x[start:stop], layers))
+        if kept == ALL_TOKENS:
+            chosen = jax.tree.map(lambda x: x[start:stop], layers)
+            (tokens, carry), taps = jax.lax.scan(run_block, (tokens, carry), chosen)
         else:
-            (tokens, carry), taps = block((tokens, carry), jax.tree.map(lambda x: x[start], layers))
+            (tokens, carry), taps = run_block((tokens, carry), jax.tree.map(lambda x: x[start], layers))
         return BlocksOutput(tokens, carry, taps)
 
     def _stacked(self, name: str, sublayer: nn.Module) -> Any:

@@ -1,5 +1,6 @@
-"""One vision transformer for CLIP, SigLIP2 and DINOv2."""
+"""One vision transformer for CLIP, SigLIP2, PE-Core and DINOv2."""
 
+from dataclasses import replace
 from typing import Any, Literal
 
 import einops
@@ -8,7 +9,9 @@ import jax
 import jax.numpy as jnp
 
 from cdfsl_jax.models.attention import attend
-from cdfsl_jax.models.transformer import BlocksOutput, MlpSublayer, Transformer, TransformerSpec
+from cdfsl_jax.models.rotary import Rotary
+from cdfsl_jax.models.sublayers import MlpSublayer, TransformerSpec
+from cdfsl_jax.models.transformer import BlocksOutput, Transformer
 
 
 class AttentionPool(nn.Module):
@@ -40,9 +43,15 @@ class VisionTransformer(nn.Module):
     image_size: int
     patch_size: int
     pooling: Literal["class_token", "attention"]
+    has_class_token: bool = True
+    pool_heads: int | None = None
+    """Of attention pooling, if they are not as many as a block's."""
+    rotary_side: int | None = None
+    """The side of the grid of patches that rotary embeddings were trained on, if there are any."""
     patch_bias: bool = True
     norm_before_blocks: bool = False
     projection_width: int | None = None
+    projection_bias: bool = False
 
     @property
     def patches(self) -> int:
@@ -51,22 +60,28 @@ class VisionTransformer(nn.Module):
     @property
     def first_patch(self) -> int:
         """The position of the first patch in the sequence of tokens."""
-        return int(self.pooling == "class_token")
+        return int(self.has_class_token)
+
+    @property
+    def patch_tokens(self) -> slice:
+        """The patches' positions, row by row."""
+        return slice(self.first_patch, self.first_patch + self.patches)
 
     def setup(self) -> None:
         spec, normal = self.spec, nn.initializers.normal(0.02)
         self.patch_embedding = spec.dense(spec.width, use_bias=self.patch_bias)
         self.positions = self.param("positions", normal, (self.first_patch + self.patches, spec.width))
-        if self.pooling == "class_token":
+        if self.has_class_token:
             self.class_token = self.param("class_token", normal, (spec.width,))
-        else:
-            self.head = AttentionPool(spec)
+        if self.pooling == "attention":
+            self.head = AttentionPool(replace(spec, heads=self.pool_heads or spec.heads))
         if self.norm_before_blocks:
             self.first_norm = spec.norm()
-        self.blocks = Transformer(spec)
+        side = self.image_size // self.patch_size
+        self.blocks = Transformer(spec, Rotary(side, self.rotary_side, self.first_patch) if self.rotary_side else None)
         self.final_norm = spec.norm()
         if self.projection_width:
-            self.projection = spec.dense(self.projection_width, use_bias=False)
+            self.projection = spec.dense(self.projection_width, use_bias=self.projection_bias)
 
     def __call__(self, pixels: jax.Array, **block_options: Any) -> jax.Array:
         return self.finish(self.embed(pixels), **block_options)
@@ -80,10 +95,15 @@ class VisionTransformer(nn.Module):
             pixels[:, :covered, :covered], "b (row y) (column x) rgb -> b (row column) (y x rgb)", y=size, x=size
         )
         tokens = self.patch_embedding(patches).astype(jnp.float32)
-        if self.pooling == "class_token":
+        if self.has_class_token:
             tokens = jnp.concatenate([einops.repeat(self.class_token, "d -> b 1 d", b=len(tokens)), tokens], axis=1)
         tokens += self.positions
         return self.first_norm(tokens) if self.norm_before_blocks else tokens
+
+    def append(self, tokens: jax.Array, extra: jax.Array) -> jax.Array:
+        """Adds tokens [k, d] without a position to the first block's input. Pooling leaves them out."""
+        extra = self.first_norm(extra) if self.norm_before_blocks else extra
+        return jnp.concatenate([tokens, jnp.broadcast_to(extra, (len(tokens), *extra.shape))], axis=1)
 
     def run_blocks(self, tokens: jax.Array, **block_options: Any) -> BlocksOutput:
         """Takes the keyword arguments of `Transformer`, among them the attention function."""
@@ -91,7 +111,7 @@ class VisionTransformer(nn.Module):
 
     def finish(self, tokens: jax.Array, *, start: int = 0, **block_options: Any) -> jax.Array:
         """The input of block `start` to embeddings. The last block skips the tokens that pooling would drop."""
-        if self.pooling != "class_token" or "attention_fn" in block_options:
+        if self.pooling != "class_token":
             return self.pool(self.run_blocks(tokens, start=start, **block_options).tokens)
         last = self.spec.depth - 1
         if start < last:
@@ -102,7 +122,7 @@ class VisionTransformer(nn.Module):
         """The last block's output [b, t, d] to embeddings [b, e]."""
         if self.pooling == "class_token":
             return self._project(self.final_norm(tokens[:, 0]))
-        return self._project(self.head(self.final_norm(tokens)))
+        return self._project(self.head(self.final_norm(tokens[:, : self.patch_tokens.stop])))
 
     def project_tokens(self, tokens: jax.Array) -> jax.Array:
         """Sends each token alone into the embedding space: [b, t, d] to [b, t, e]."""

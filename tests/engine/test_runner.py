@@ -97,6 +97,16 @@ def test_another_config_is_refused_by_its_keys(experiment, tmp_path):
     assert before == {path: path.read_bytes() for path in tmp_path.glob("*.json*")}
 
 
+def test_a_key_that_a_stored_run_lacks_counts_as_its_default(experiment, tmp_path):
+    cdfsl.run(counting(experiment, 2), tmp_path)
+    config = json.loads((tmp_path / "config.json").read_text())
+    del config["method"]["poisoned"], config["episodes"]["dirichlet"]
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    with pytest.raises(cdfsl.InputError, match=r"method.poisoned \('' there, 'red' now"):
+        cdfsl.run(replace(experiment, method=MeanColour("red")), tmp_path)
+    assert cdfsl.run(experiment, tmp_path)["episodes"] == 6
+
+
 def test_changed_images_or_weights_are_refused(models, colours, tmp_path):
     model, root = shutil.copytree(models["clip"], tmp_path / "model"), shutil.copytree(colours, tmp_path / "data")
     cdfsl.run(small_experiment(MeanColour(), model, root, count=1), tmp_path / "run")

@@ -98,7 +98,8 @@ def test_a_learner_starts_as_its_backbone_and_trains_what_was_asked(models, mode
 
     @jax.jit
     def outputs(weights):
-        encoded, learned = learner.encode(weights, IMAGES), learner.init(weights, jax.random.key(0))
+        encoded = learner.encode(weights, IMAGES)
+        learned = learner.init(weights, encoded, None, jax.random.key(0))
         features, pull_back = jax.vjp(lambda arrays: learner.features(weights, arrays, encoded, None), learned)
         return (
             features,
@@ -124,7 +125,9 @@ def test_tir_changes_the_learning_model_and_not_its_frozen_control(models):
     pair = recipe.build_pair(cdfsl.Setting(resnet, ("red", "green", "grey"), 3, 2, 99, clip))
     learner, weights, texts = pair.learners[1], pair.weights[1], pair.texts[1]
     encoded = learner.encode(weights, IMAGES[:2])
-    features = jax.jit(learner.features)(weights, learner.init(weights, jax.random.key(0)), encoded, texts)
+    features = jax.jit(learner.features)(
+        weights, learner.init(weights, encoded, texts, jax.random.key(0)), encoded, texts
+    )
     oracle, pixels = Oracle(models["clip"]), np.asarray(clip.normalize(IMAGES[0]), float)
     wanted = oracle.image(pixels, tir_blocks=(1, 3), scoring_texts=texts.penultimate, weights=[1, 2, 1, 0])
     np.testing.assert_allclose(features[0], wanted, atol=1e-4)

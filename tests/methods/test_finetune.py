@@ -4,8 +4,18 @@ import jax
 import numpy as np
 import pytest
 
-from cdfsl_jax import Finetune, InputError, LoraConfig, ModelConfig, Setting, Task, TirConfig, load_backbone
-from cdfsl_jax.methods.tir import weight_by_sum
+from cdfsl_jax import (
+    Finetune,
+    InputError,
+    LoraConfig,
+    MapleConfig,
+    ModelConfig,
+    PaintConfig,
+    Setting,
+    Task,
+    TirConfig,
+    load_backbone,
+)
 from tests.numpy_oracle import Oracle, cosine
 
 NAMES = ("red", "deep_Blue", "a longer name", "x", "grey")
@@ -37,7 +47,9 @@ def oracle_logits(folder, tuner, adapters):
     tir_blocks = (1, 3) if tuner.recipe.sink == "tir" else ()
     scoring = [penultimate if oracle.is_clip else final for penultimate, final in texts]
     images = [
-        oracle.image(pixels, updates("lora_vision", tuner.vision.lora), tir_blocks, scoring, weight_by_sum(way))
+        oracle.image(
+            pixels, updates("lora_vision", tuner.vision.lora), tir_blocks, scoring, TirConfig().weight_by_sum(way)
+        )
         for pixels in (IMAGES / 255 - backbone.mean) / backbone.std
     ]
     return np.array([[4 * cosine(image, final) for _, final in texts] for image in images])
@@ -110,7 +122,14 @@ def test_logit_scale(shot, given, scale):
         ("dinov2", NAMES, {}, "TIR needs a text tower"),
         ("clip", ("1", "2"), {}, "only numbers .* data.class_names"),
         ("clip", ("Cat", "cat"), {}, "'Cat' and 'cat' get the same prompt"),
-        ("clip", NAMES, {"prompt": "{name}, a photo"}, "CoOp trains the words before"),
+        ("clip", NAMES, {"prompt": "{name}, a photo"}, "CoOp and MaPLe train the words before"),
+        ("clip", NAMES, {"adapters": "maple"}, "method.maple.depth is 9, but a tower has 4"),
+        ("clip", NAMES, {"adapters": "maple", "maple": MapleConfig(length=20, depth=2)}, "has 9 tokens before"),
+        ("clip", NAMES, {"adapters": "maple,coop"}, "the same words"),
+        ("clip", NAMES, {"sink": "test_time_registers"}, "blocks is 0-5, but that tower has 4"),
+        ("clip", NAMES, {"sink": "paint", "paint": PaintConfig(first_block=4)}, "the model has 4 blocks"),
+        ("clip", NAMES, {"sink": "operator:is_"}, "must return a cdfsl_jax.Sink"),
+        ("clip", NAMES, {"tir": TirConfig("1", weights="linear")}, "fits five classes"),
         ("clip", NAMES, {"tir": TirConfig()}, "method.tir.blocks is 8,10, but that tower has 4"),
     ],
 )

@@ -72,5 +72,5 @@ def test_scoring_text_and_sum_scores(backbone, expected):
     tuner, task, state, queries = start(backbone, expected, "tir")
     texts = tuner.text.finish(tuner.frozen["text"], state.adapters, task.classes, None)
     assert_matches(texts.penultimate, expected["tir/text_block10"])
-    _, sums = tuner.vision.finish(tuner.frozen["vision"], state.adapters, queries, texts, None)
+    sums = tuner.vision.adapted(tuner.frozen["vision"], state.adapters, texts).run(queries).carry
     np.testing.assert_array_equal(sums, [expected["tir/sum_block8"], expected["tir/sum_block10"]])

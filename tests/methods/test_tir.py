@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 
-from cdfsl_jax import InputError
+from cdfsl_jax import InputError, TirConfig
 from cdfsl_jax.methods.blocks import choose_blocks
-from cdfsl_jax.methods.tir import sum_scores, weight_by_sum
+from cdfsl_jax.methods.tir import sum_scores
 
 
 @pytest.mark.parametrize(("patches", "ratio", "marks"), [(196, 0.3, 58), (49, 0.3, 14), (100, 0.29, 29), (9, 0, 0)])
@@ -20,10 +20,32 @@ def test_identical_tokens_mark_only_the_first():
 
 
 @pytest.mark.parametrize(
-    ("way", "weights"), [(5, [1, 2, 1.5, 1, 0.5, 0]), (2, [1, 2, 0]), (7, [1, 2, 1, 1, 1, 1, 1, 0])]
+    ("table", "weights"),
+    [
+        ("auto", [1, 2, 1.5, 1, 0.5, 0]),
+        ("auto", [1, 2, 0]),
+        ("auto", [1, 2, 1, 1, 1, 1, 1, 0]),
+        ("simple", [1, 2, 1, 1, 1, 0]),
+        ("N:0.1", [1, 1, 1, 1, 1, 0.1]),
+        (" 0 = .5, n:0 ,2:4", [0.5, 1, 4, 0]),
+    ],
 )
-def test_weights(way, weights):
-    assert weight_by_sum(way) == weights
+def test_weights(table, weights):
+    assert TirConfig(weights=table).weight_by_sum(way=len(weights) - 1) == weights
+
+
+@pytest.mark.parametrize(
+    ("table", "message"),
+    [
+        ("linear", "fits five classes, not 3"),
+        ("4:0", "at most 3"),
+        ("3:0,N:1", "one Sum twice"),
+        *((table, "cannot be") for table in ("", "1:-2", "1:2;3:0", "1:0,5", "1:nan", "Simple", "1:" + "9" * 400)),
+    ],
+)
+def test_bad_weights(table, message):
+    with pytest.raises(InputError, match=message):
+        TirConfig(weights=table).weight_by_sum(way=3)
 
 
 @pytest.mark.parametrize(("text", "blocks"), [("all", (0, 1, 2, 3)), ("2", (2,)), ("3, 0-1,1", (0, 1, 3))])

@@ -1,7 +1,3 @@
-import importlib.util
-import sys
-from unittest import mock
-
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -14,7 +10,7 @@ from cdfsl_jax.models.convolution import convolve, max_pool
 from cdfsl_jax.models.loading import variable_shapes
 from cdfsl_jax.models.resnet import RESNETS, ResNet
 from tests import tiny_resnets
-from tests.helpers import load
+from tests.helpers import import_oracle, load
 
 
 # The last two are timm's published counts, less those of the classifier.
@@ -64,24 +60,10 @@ def test_an_architecture_without_weights_is_refused():
         load_backbone(ModelConfig("resnet10"))
 
 
-@pytest.fixture(scope="module")
-def timm():
-    """timm imports torchvision for transforms that its models do not use, and some builds of PyTorch have none."""
-    if not importlib.util.find_spec("timm"):
-        pytest.skip("timm is not installed")
-    parts = ("", ".transforms", ".transforms.functional", ".datasets", ".ops", ".ops.misc", ".models")
-    absent = [] if importlib.util.find_spec("torchvision") else [*parts, ".models.feature_extraction"]
-    stand_ins = {f"torchvision{part}": mock.MagicMock(FrozenBatchNorm2d=type("Unused", (), {})) for part in absent}
-    with pytest.MonkeyPatch.context() as patch:
-        for name, stand_in in stand_ins.items():
-            patch.setitem(sys.modules, name, stand_in)
-        return importlib.import_module("timm")
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize(("name", "size"), [("resnet18", 0), ("resnet18", 64), ("resnet50", 0), ("resnet50", 84)])
-def test_real_weights_against_timm(timm, assets, name, size):
-    import torch
+def test_real_weights_against_timm(assets, name, size):
+    timm, torch = import_oracle("timm"), import_oracle("torch")
 
     backbone, dataset = (
         load_backbone(ModelConfig(f"timm/{name}.a1_in1k", size)),

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from cdfsl_jax.models.lora import Lora
-from cdfsl_jax.models.transformer import Transformer, TransformerSpec
+from cdfsl_jax.models.sublayers import TransformerSpec
+from cdfsl_jax.models.transformer import Transformer
 
 TRANSFORMER = Transformer(TransformerSpec(width=8, depth=4, heads=2, mlp_width=16, activation="gelu", epsilon=1e-6))
 TOKENS = np.random.default_rng(0).normal(size=(2, 5, 8)).astype(np.float32)

@@ -10,6 +10,7 @@ from typing import Any
 import jax
 
 from cdfsl_jax.data.episodes import MAX_EPISODES, load_images, load_source_images, sample_episode
+from cdfsl_jax.engine.experiment import default_settings
 from cdfsl_jax.engine.prefetch import prefetch_batches
 from cdfsl_jax.engine.pretraining.classes import divide_classes
 from cdfsl_jax.engine.pretraining.settings import Pretraining
@@ -47,7 +48,7 @@ def pretrain(
     with settings.model.precision():
         for index in range(shard.index, settings.training.models, shard.count):
             folder = model_folder(root, index)
-            with claim(folder, job.describe(index)) as store:
+            with claim(folder, job.describe(index), default_settings(settings)) as store:
                 if store.latest_step < settings.steps:
                     job.train(index, store)
                 results[str(folder)] = store.validation()

@@ -66,7 +66,7 @@ class CheckpointStore:
 
 
 @contextmanager
-def claim(folder: Path, description: dict[str, Any]) -> Iterator[CheckpointStore]:
+def claim(folder: Path, description: dict[str, Any], defaults: dict[str, Any]) -> Iterator[CheckpointStore]:
     """Refuses a folder that another process trains in, or that holds a model with other settings."""
     folder.mkdir(parents=True, exist_ok=True)
     try:
@@ -78,7 +78,9 @@ def claim(folder: Path, description: dict[str, Any]) -> Iterator[CheckpointStore
     with lock:
         store = CheckpointStore(folder)
         if store.latest_step:
-            require_same_settings(folder, _deciding(description), _deciding(pretrained.read_description(folder)))
+            require_same_settings(
+                folder, _deciding(description), _deciding(pretrained.read_description(folder)), defaults
+            )
             require(
                 store.latest_step <= description["steps"],
                 f"{folder} is already at step {store.latest_step}. Raise episodes.count, or choose another --workdir.",
