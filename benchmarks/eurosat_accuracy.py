@@ -2,7 +2,7 @@
 
     python benchmarks/eurosat_accuracy.py PATH/TO/EuroSAT --plot docs/accuracy_against_cost.png
 
-Needs the benchmarks extra. Takes about an hour on two cores, resumes if stopped, and prints a table of docs/results.md.
+Needs the torch extra. Takes about an hour on two cores, resumes if stopped, and prints a table of docs/results.md.
 """
 
 import argparse

@@ -18,8 +18,8 @@ from sklearn.preprocessing import normalize
 import cdfsl_jax as cdfsl
 from cdfsl_jax.data.episodes import sample_episode, usable_classes
 from cdfsl_jax.engine.encoder import Encoder
-from cdfsl_jax.engine.executor import plan_layout
 from cdfsl_jax.engine.feature_cache import FeatureCache
+from cdfsl_jax.engine.layout import plan_layout
 from cdfsl_jax.engine.results import mean_and_interval, paired_interval
 from cdfsl_jax.methods import fast
 
@@ -34,8 +34,7 @@ ABLATIONS = {
 
 def cached_features(method, dataset, sides):
     encoder = Encoder(method, plan_layout(cdfsl.ExecutionConfig(), 1, 224), sides)
-    features = FeatureCache(encoder, dataset, "resize", sides).features(range(len(dataset.ids)))
-    return jax.tree.map(lambda *rows: np.stack(rows), *(features[index] for index in range(len(dataset.ids))))
+    return FeatureCache(encoder, dataset, "resize", sides).features([range(len(dataset.ids))])[0]
 
 
 def encode(dataset, model, partner, large_partner):

@@ -5,6 +5,7 @@ The names exported here are the public API, together with those in `cdfsl_jax.co
 
 from typing import TYPE_CHECKING, Any
 
+from cdfsl_jax.analysis.cka import channel_cka, paired_cka
 from cdfsl_jax.analysis.comparison import paired_difference
 from cdfsl_jax.classifier.images import find_images
 from cdfsl_jax.data.dataset import Dataset
@@ -71,9 +72,11 @@ __all__ = [
     "TirConfig",
     "TrainingConfig",
     "ZeroShot",
+    "channel_cka",
     "find_images",
     "load_backbone",
     "load_dataset",
+    "paired_cka",
     "paired_difference",
     "pretrain",
     "read_episodes",

@@ -3,6 +3,7 @@
   fit         make a classifier from a folder of examples
   predict     label images with such a classifier
   check-data  inspect a data set before a run
+  analyze     measure attention sinks before and after fine-tuning
 
 Add --help after a command for its options. Experiments run with: python -m cdfsl_jax.main
 """
@@ -13,7 +14,7 @@ from collections.abc import Sequence
 from cdfsl_jax import command_line
 from cdfsl_jax.errors import require_choice
 
-_COMMANDS = ("fit", "predict", "check-data")
+_COMMANDS = ("fit", "predict", "check-data", "analyze")
 
 
 def dispatch(argv: Sequence[str]) -> None:

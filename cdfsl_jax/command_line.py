@@ -62,6 +62,10 @@ def override_config(config: ConfigDict, values: flags.FlagValues, argv: Sequence
     return arguments
 
 
+def require_no_arguments(extra: Sequence[str]) -> None:
+    require(not extra, f"Unexpected argument {' '.join(extra)!r}. Write flags as --config.KEY=VALUE.")
+
+
 def config_flags(values: flags.FlagValues) -> list[str]:
     return [f"--{key}={values[key].value}" for key in values if key.startswith("config.")]
 

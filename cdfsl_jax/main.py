@@ -31,8 +31,7 @@ def main(argv: Sequence[str]) -> None:
     command_line.parse_flags(values, argv, known_only=True)
     require(values.config or values.help, "No config was given. Add --config=configs/tir.py for the demo.")
     config = load_config(values.config) if values.config else ConfigDict()
-    extra = command_line.override_config(config, values, argv)
-    require(not extra, f"Unexpected argument {' '.join(extra)!r}. Write flags as --config.KEY=VALUE.")
+    command_line.require_no_arguments(command_line.override_config(config, values, argv))
     if values.help:
         print(__doc__, *command_line.config_flags(values), sep="\n")
         return

@@ -3,6 +3,7 @@ import re
 import runpy
 import shutil
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,7 +11,7 @@ from flax import traverse_util
 
 import cdfsl_jax as cdfsl
 from cdfsl_jax.config import load_config, to_experiment
-from tests.helpers import REPOSITORY, command, small_experiment
+from tests.helpers import REPOSITORY, command, episodes_in, small_experiment
 
 
 def example_on(page, folder, place=0):
@@ -20,8 +21,19 @@ def example_on(page, folder, place=0):
 
 
 def test_the_example_method_runs(models, colours, tmp_path):
-    recipe = runpy.run_path(example_on("docs/methods.md", tmp_path))["NearestNeighbour"]()
+    recipe = runpy.run_path(example_on("docs/extending.md", tmp_path, place=1))["LinearProbe"]()
     assert cdfsl.run(small_experiment(recipe, models["clip"], colours, count=6), tmp_path / "run")["accuracy"] > 80
+
+
+def test_the_example_intervention_runs_and_changes_the_predictions(models, colours, tmp_path, monkeypatch):
+    Path(example_on("docs/extending.md", tmp_path)).rename(tmp_path / "my_sinks.py")
+    monkeypatch.syspath_prepend(tmp_path)
+    for name, sink in (("mine", "my_sinks:damp_long_tokens"), ("baseline", "none")):
+        recipe = cdfsl.Finetune("lora_vision", sink, steps=2, augment=False, lora=cdfsl.LoraConfig("3"))
+        cdfsl.run(small_experiment(recipe, models["siglip"], colours, count=1), tmp_path / name)
+    (mine,), (baseline,) = episodes_in(tmp_path / "mine"), episodes_in(tmp_path / "baseline")
+    assert mine["losses"][1] < mine["losses"][0]
+    assert np.abs(np.subtract(mine["probabilities"], baseline["probabilities"])).max() > 1e-4
 
 
 def test_the_example_config_loads(tmp_path):

@@ -15,8 +15,9 @@ from PIL import Image
 from cdfsl_jax.classifier.images import ImageLike, as_image
 from cdfsl_jax.data.views import AUGMENTED_VIEWS, augmented_views, view_at
 from cdfsl_jax.engine.encoder import Encoder
-from cdfsl_jax.engine.executor import episode_key, plan_layout
+from cdfsl_jax.engine.executor import episode_key
 from cdfsl_jax.engine.experiment import Experiment
+from cdfsl_jax.engine.layout import plan_layout, stack_filled
 from cdfsl_jax.engine.prefetch import prefetch_batches
 from cdfsl_jax.engine.progress import progress_bar
 from cdfsl_jax.errors import InputError, require
@@ -177,7 +178,7 @@ class TaskModel:
                 for first in range(0, len(views), size):
                     features += self._encoder(views[first : first + size])
                 bar.update(len(batch))
-        return jax.tree.map(lambda *rows: np.stack(rows), *features)
+        return stack_filled(features, len(features))
 
 
 def _by_path(tree: Any) -> dict[str, Any]:

@@ -10,7 +10,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from cdfsl_jax.digests import digest
-from cdfsl_jax.engine.executor import Layout
+from cdfsl_jax.engine.layout import Layout, stack_filled
 from cdfsl_jax.methods.method import Method
 
 _AXIS = "images"
@@ -40,9 +40,7 @@ class Encoder:
 
     def padded(self, views: Sequence[Any]) -> Any:
         """Up to `batch_size` images, each without a batch axis, to a full batch of features."""
-        filled = [*views, *[views[-1]] * (self.batch_size - len(views))]
-        batch = jax.device_put(jax.tree.map(lambda *images: np.stack(images), *filled), self._spread)
-        return self._encode(self._frozen, batch)
+        return self._encode(self._frozen, jax.device_put(stack_filled(list(views), self.batch_size), self._spread))
 
     def __call__(self, views: Sequence[Any]) -> list[Any]:
         """The features of each of those images, on the host."""

@@ -122,7 +122,7 @@ def deciding_settings(settings: dict[str, Any]) -> dict[str, Any]:
 
 def default_settings(description: Any, prefix: str = "") -> dict[str, Any]:
     """The defaults of a dataclass and of those in it, under dotted keys: what a stored run without a key had."""
-    defaults = {}
+    defaults: dict[str, Any] = {}
     for one in fields(description):
         if is_dataclass(value := getattr(description, one.name)):
             defaults |= default_settings(value, f"{prefix}{one.name}.")

@@ -6,7 +6,7 @@ import math
 import uuid
 import zlib
 from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Sequence
 from contextlib import closing, suppress
 from functools import cache
 from pathlib import Path
@@ -43,14 +43,15 @@ class FeatureCache:
         self._encoder, self._dataset, self._view, self._sides = encoder, dataset, view, sides
         self._folder = cache_folder() / f"features-v{FORMAT}" / f"{view}-{encoder.fingerprint()[:32]}"
         self._leaves, self._structure = jax.tree.flatten(encoder.shapes)
-        self._size = bytes_an_image(encoder)
+        self.bytes_an_image = bytes_an_image(encoder)
         self._recent: OrderedDict[int, Any] = OrderedDict()
         self._path = cache(self._path_of)
         self._is_writable = True
 
-    def features(self, indices: Iterable[int]) -> dict[int, Any]:
-        """Each image's features, from memory, from disk or computed now."""
-        found: dict[int, Any] = {index: self._recent.get(index) or self._read(index) for index in set(indices)}
+    def features(self, groups: Sequence[Sequence[int]]) -> list[Any]:
+        """The stacked features of each group of images: from memory, from disk or computed now."""
+        indices = set().union(*groups)
+        found: dict[int, Any] = {index: self._recent.get(index) or self._read(index) for index in indices}
         missing = sorted(index for index, leaves in found.items() if leaves is None)
 
         def load(index: int) -> tuple[int, Any]:
@@ -65,9 +66,10 @@ class FeatureCache:
         for index, leaves in found.items():
             self._recent[index] = leaves
             self._recent.move_to_end(index)
-        while len(self._recent) * self._size > _MEMORY_BYTES:
+        while len(self._recent) * self.bytes_an_image > _MEMORY_BYTES:
             self._recent.popitem(last=False)
-        return {index: jax.tree.unflatten(self._structure, leaves) for index, leaves in found.items()}
+        by_leaf = (zip(*map(found.get, group), strict=True) for group in groups)
+        return [jax.tree.unflatten(self._structure, map(np.array, leaves)) for leaves in by_leaf]
 
     def _path_of(self, index: int) -> Path:
         name = hashlib.sha256(self._dataset.identity(index)).hexdigest()
@@ -79,7 +81,10 @@ class FeatureCache:
             content = path.read_bytes()
         except OSError:
             return None
-        if content[self._size :] != _checksum(content[: self._size]) or len(content) <= self._size:
+        if (
+            content[self.bytes_an_image :] != _checksum(content[: self.bytes_an_image])
+            or len(content) <= self.bytes_an_image
+        ):
             return None
         leaves, offset = [], 0
         for leaf in self._leaves:

@@ -11,7 +11,8 @@ import numpy as np
 from cdfsl_jax.data.dataset import Dataset
 from cdfsl_jax.data.episodes import Episode
 from cdfsl_jax.engine.episode_log import Record, read_episodes
-from cdfsl_jax.engine.executor import Layout, Outcome
+from cdfsl_jax.engine.executor import Outcome
+from cdfsl_jax.engine.layout import Layout
 from cdfsl_jax.engine.workdir import FORMAT, read_config
 
 _PACKAGES = ("cdfsl-jax", "jax", "jaxlib", "flax", "optax", "numpy", "pillow", "transformers")

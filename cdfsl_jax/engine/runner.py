@@ -12,8 +12,8 @@ from cdfsl_jax.data.episodes import usable_classes
 from cdfsl_jax.data.sources import load_dataset
 from cdfsl_jax.engine import episode_log
 from cdfsl_jax.engine.evaluation import evaluate
-from cdfsl_jax.engine.executor import plan_layout
 from cdfsl_jax.engine.experiment import Experiment
+from cdfsl_jax.engine.layout import plan_layout
 from cdfsl_jax.engine.progress import Progress
 from cdfsl_jax.engine.protocol import paper_of, protocol_differences
 from cdfsl_jax.engine.results import describe_environment, summarize

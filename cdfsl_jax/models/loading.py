@@ -15,7 +15,7 @@ import numpy as np
 
 from cdfsl_jax.digests import digest
 from cdfsl_jax.errors import InputError, first_line, require, require_choice
-from cdfsl_jax.models import conversion, pretrained
+from cdfsl_jax.models import conversion, fused_attention, pretrained
 from cdfsl_jax.models.backbone import Backbone, TextEncoder
 from cdfsl_jax.models.checkpoint import Checkpoint, open_checkpoint
 from cdfsl_jax.models.families import FAMILIES, LOGIT_SCALE, UNNEEDED_TENSORS, Architecture, timm_resnet
@@ -68,7 +68,7 @@ def load_backbone(config: ModelConfig) -> Backbone:
     )
     files = ModelFiles(config.name)
     architecture = _read_architecture(files, config.resolved_dtype())
-    vision = _at_image_size(architecture.vision, config.image_size)
+    vision = _with_fused_attention(_at_image_size(architecture.vision, config.image_size))
     checkpoint = cache(lambda: _open_checked(files, architecture))
     # timm keeps the preprocessing in config.json.
     preprocessor = {} if isinstance(vision, ResNet) else files.read_json("preprocessor_config.json")
@@ -167,6 +167,13 @@ def _at_image_size(vision: VisionTransformer | ResNet, size: int) -> VisionTrans
         f"Use a multiple of that, such as {math.ceil(size / patch) * patch}.",
     )
     return vision.clone(image_size=size)
+
+
+def _with_fused_attention(vision: VisionTransformer | ResNet) -> VisionTransformer | ResNet:
+    if isinstance(vision, ResNet) or jax.default_backend() != "gpu" or vision.spec.dtype != "bfloat16":
+        return vision
+    works = fused_attention.agrees_here("cudnn", vision.patch_tokens.stop, vision.spec.width, vision.spec.heads)
+    return vision.clone(spec=replace(vision.spec, fused_attention="cudnn")) if works else vision
 
 
 def _open_checked(files: ModelFiles, architecture: Architecture) -> Checkpoint:

@@ -163,6 +163,7 @@ def rewrite(folder, change):
         (lambda folder: rewrite(folder, lambda d: d.update(format=2)), "newer cdfsl_jax"),
         (lambda folder: rewrite(folder, lambda d: d["settings"]["method"].update(name="pytest:fail")), "run the code"),
         (lambda folder: rewrite(folder, lambda d: d["settings"]["model"].update(name="pytest:fail")), "run the code"),
+        (lambda folder: rewrite(folder, lambda d: d["settings"]["method"].update(sink="pytest:fail")), "run the code"),
         (shutil.rmtree, "holds no classifier.json"),
     ],
 )

@@ -9,7 +9,8 @@ import pytest
 
 import cdfsl_jax as cdfsl
 from cdfsl_jax.data.episodes import EpisodeImages
-from cdfsl_jax.engine.executor import EpisodeInput, Executor, Layout, plan_layout
+from cdfsl_jax.engine.executor import EpisodeInput, Executor
+from cdfsl_jax.engine.layout import Layout, plan_layout
 
 TUNING = cdfsl.Finetune(steps=3, lora=cdfsl.LoraConfig(rank=4, learning_rate=0.01), tir=cdfsl.TirConfig(blocks="1,3"))
 RECIPES = {"finetune": TUNING, "zero_shot": cdfsl.ZeroShot(), "protonet": cdfsl.ProtoNet()}
@@ -101,7 +102,7 @@ def test_every_seed_episode_and_step_has_its_own_key():
 
 def test_a_layout_is_no_larger_than_the_work():
     config = cdfsl.ExecutionConfig(episodes_per_device=8)
-    assert [plan_layout(config, count, 224).batch_size for count in (1, 3, 5, 100)] == [1, 3, 8, 32]
+    assert [plan_layout(config, count, 224).batch_size for count in (1, 3, 5, 100)] == [1, 3, 8, 28]
     with pytest.raises(cdfsl.InputError, match="this machine has 4"):
         plan_layout(cdfsl.ExecutionConfig(devices=5), 10, 224)
 

@@ -9,8 +9,8 @@ import pytest
 import cdfsl_jax as cdfsl
 from cdfsl_jax.data.views import view_at
 from cdfsl_jax.engine.encoder import Encoder
-from cdfsl_jax.engine.executor import Layout
 from cdfsl_jax.engine.feature_cache import FeatureCache
+from cdfsl_jax.engine.layout import Layout
 from tests.helpers import episodes_in, load, small_experiment, write_image
 
 
@@ -37,9 +37,10 @@ def encoded_count(dataset, weight=1.0, shift=0.0, table=(1.0, 2.0, 3.0), view="r
 
     method = cdfsl.Method(predict=None, encode=encode, frozen=np.float32(weight))
     encoder = CountingEncoder(method, Layout(tuple(jax.devices()[:2]), 1, 2), side)
-    for index, features in FeatureCache(encoder, dataset, view, side).features([0, 1, 2, 3, 4, 5, 0]).items():
-        wanted = encode(weight, view_at(dataset.load(index), view, side)[None])
-        jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b[0], rtol=1e-5), features, wanted)
+    groups = [[4, 1, 2], [3, 0, 5, 4]]
+    for group, features in zip(groups, FeatureCache(encoder, dataset, view, side).features(groups), strict=True):
+        wanted = encode(weight, np.array([view_at(dataset.load(index), view, side) for index in group]))
+        jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol=1e-5), features, wanted)
     return encoder.encoded
 
 

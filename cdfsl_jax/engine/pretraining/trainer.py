@@ -9,6 +9,7 @@ import optax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from cdfsl_jax.data.episodes import EpisodeImages
+from cdfsl_jax.engine.layout import stack_filled
 from cdfsl_jax.engine.pretraining.settings import Pretraining
 from cdfsl_jax.models.backbone import Backbone
 from cdfsl_jax.models.protonet import PrototypicalNetwork
@@ -51,15 +52,15 @@ class Trainer:
 
     def step(self, state: TrainingState, episodes: list[LabelledEpisode]) -> tuple[TrainingState, dict[str, jax.Array]]:
         """Also returns the mean loss and accuracy from before the update."""
-        return self._step(state, self._stack(episodes))
+        return self._step(state, self._stack(episodes, len(episodes)))
 
     def accuracies(self, state: TrainingState, episodes: list[LabelledEpisode]) -> list[float]:
         """With the running statistics, on at most one episode for each device."""
-        filled = [*episodes, *[episodes[-1]] * (len(self.devices) - len(episodes))]
-        return np.asarray(self._validate(state.variables, self._stack(filled)))[: len(episodes)].tolist()
+        batch = self._stack(episodes, len(self.devices))
+        return np.asarray(self._validate(state.variables, batch))[: len(episodes)].tolist()
 
-    def _stack(self, episodes: list[LabelledEpisode]) -> LabelledEpisode:
-        return jax.device_put(jax.tree.map(lambda *leaves: np.stack(leaves), *episodes), self._spread)
+    def _stack(self, episodes: list[LabelledEpisode], size: int) -> LabelledEpisode:
+        return jax.device_put(stack_filled(episodes, size), self._spread)
 
     def _score(self, variables: Any, batch: LabelledEpisode, train: bool) -> tuple[jax.Array, jax.Array, Any]:
         """Each episode's loss, accuracy and new running statistics."""
