@@ -2,7 +2,7 @@
 
 import torch
 from torch import nn
-from torch.nn.functional import cross_entropy, normalize, relu
+from torch.nn.functional import cross_entropy, normalize, one_hot, relu
 
 
 class Block(nn.Module):
@@ -45,10 +45,11 @@ class CoLearning:
     def logits(self, model: int) -> torch.Tensor:
         features = normalize(self.encoders[model]()) if self.unit_length else self.encoders[model]()
         support, queries = features[: len(self.labels)], features[len(self.labels) :]
-        prototypes = torch.stack([support[self.labels == label].mean(dim=0) for label in range(self.way)])
+        members = one_hot(self.labels, self.way).to(features.dtype)  # A mask would wait for the GPU.
+        prototypes = (members[:, :, None] * support[:, None]).sum(dim=0) / members.sum(dim=0)[:, None]
         return -self.scale * (queries[:, None] - prototypes).square().sum(dim=2)
 
-    def step(self, model: int, shifts: torch.Tensor) -> float:
+    def step(self, model: int, shifts: torch.Tensor) -> torch.Tensor:
         logits = self.logits(model)
         alpha = self.alphas[model] = max(0.1, 0.99 * self.alphas[model])
         self.averages[model] = (1 - alpha) * self.averages[model] + alpha * logits.detach().softmax(dim=1)
@@ -61,4 +62,4 @@ class CoLearning:
         self.optimizers[model].zero_grad()
         loss.backward()
         self.optimizers[model].step()
-        return loss.item()
+        return loss.detach()

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import flops
 import matplotlib.pyplot as plt
-from torch_peer import write_random_clip
+from tir_peer import write_random_clip
 
 import cdfsl_jax as cdfsl
 from cdfsl_jax.config import load_config, to_experiment
@@ -36,7 +36,7 @@ def cost_of_the_paper_recipe(class_names: tuple[str, ...]) -> float:
     with tempfile.TemporaryDirectory() as folder:
         write_random_clip(Path(folder), names)
         paper = to_experiment(load_config("configs/tir.py:paper"))
-        return flops.of_episode(replace(paper, model=cdfsl.ModelConfig(folder)), names)
+        return flops.of_episode(replace(paper, model=cdfsl.ModelConfig(folder)), names).episode
 
 
 def draw(rows: dict[str, tuple[float, dict]], paper_cost: float, path: Path) -> None:
@@ -78,7 +78,8 @@ def main() -> None:
         config.method.update(changes)
         experiment = replace(to_experiment(config), data=data, episodes=cdfsl.EpisodeConfig(count=arguments.episodes))
         workdir = arguments.workdir / re.sub(r"\W+", "_", name.lower())
-        cost, results = rows[name] = flops.of_episode(experiment, class_names), cdfsl.run(experiment, workdir)
+        cost, results = flops.of_episode(experiment, class_names).episode, cdfsl.run(experiment, workdir)
+        rows[name] = cost, results
         difference = "{:+.1f} ± {:.1f}".format(*cdfsl.paired_difference(workdir, above)) if above else ""
         print(
             f"| {name} | {cost / 1e12:.2f} | {results['accuracy']:.1f} ± {results['ci95']:.1f} | {difference} |",

@@ -1,6 +1,7 @@
 """Counts the floating-point operations in an episode's matrix products and convolutions, without running it."""
 
 import math
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -32,7 +33,13 @@ def in_program(program) -> float:
     return total
 
 
-def of_episode(experiment: cdfsl.Experiment, class_names: tuple[str, ...]) -> float:
+class Cost(NamedTuple):
+    episode: float
+    step: float
+    """The mean over the episode's steps."""
+
+
+def of_episode(experiment: cdfsl.Experiment, class_names: tuple[str, ...]) -> Cost:
     """With a cold cache: every image is encoded, and a frozen text tower reads the episode's class names."""
     episodes, (backbone, *partner) = experiment.episodes, map(cdfsl.load_backbone, experiment.models())
     names, one_batch = class_names[: episodes.way], 10**6
@@ -51,10 +58,10 @@ def of_episode(experiment: cdfsl.Experiment, class_names: tuple[str, ...]) -> fl
     total = sum(count(method.encode, frozen, part) for part in parts)
     total += count(method.init, frozen, task, key) + count(method.predict, frozen, state, task, queries)
     costs = {step: count(step, frozen, state, task, key) for step in set(method.step_cycle)}
-    total += sum(costs[method.step_cycle[step % len(method.step_cycle)]] for step in range(method.steps))
+    training = sum(costs[method.step_cycle[step % len(method.step_cycle)]] for step in range(method.steps))
     if backbone.text and jax.tree.leaves(method.class_inputs):
         tokenized = backbone.text.tokenize([experiment.method.prompt.replace("{name}", name) for name in names])
         words = backbone.text.look_up(tokenized.ids)
         tower = backbone.text.module
         total += count(tower.apply, jax.eval_shape(tower.init, key, words, tokenized.ends), words, tokenized.ends)
-    return total
+    return Cost(total + training, training / max(method.steps, 1))

@@ -1,6 +1,7 @@
 """What the commands share: flags, logging and short error messages."""
 
 import difflib
+import gc
 import logging
 import os
 import signal
@@ -15,6 +16,7 @@ from flax import traverse_util
 from ml_collections import ConfigDict
 from PIL import Image
 
+from cdfsl_jax.data.download import cache_folder
 from cdfsl_jax.errors import InputError, first_line, require
 
 _DEFINE_BY_TYPE: dict[type, Callable[..., Any]] = {
@@ -70,9 +72,19 @@ def config_flags(values: flags.FlagValues) -> list[str]:
     return [f"--{key}={values[key].value}" for key in values if key.startswith("config.")]
 
 
+def start_up_quickly() -> None:
+    """Settings of the whole process, which a command may change and a library may not."""
+    if jax.config.jax_compilation_cache_dir is None:
+        jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "compiled"))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+    jax.config.update("jax_traceback_in_locations_limit", 0)  # Only profiles of a compiled program show these.
+    gc.set_threshold(100_000)  # At Python's default, a fifth of the time of tracing goes into collecting garbage.
+
+
 def exit_after(command: Callable[[Sequence[str]], None]) -> NoReturn:
     """Runs a command on this process's arguments. What the user can cure ends in a message, not a traceback."""
     _configure_logging()
+    start_up_quickly()
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
     try:
         command(sys.argv[1:])

@@ -25,11 +25,10 @@ class Lora:
 
     def init(self, key: jax.Array, width: int) -> dict[str, jax.Array]:
         """`a` [l, j, d, r], uniform in +-1/sqrt(d), and `b` [l, j, r, d], zero."""
-        bound = width**-0.5
-        return {
-            "a": jax.random.uniform(key, (len(self.blocks), 3, width, self.rank), minval=-bound, maxval=bound),
-            "b": jnp.zeros((len(self.blocks), 3, self.rank, width)),
-        }
+        shape, bound = (len(self.blocks), 3, width, self.rank), width**-0.5
+        # A flat draw gives the same numbers, and compiles seconds sooner.
+        a = jax.random.uniform(key, (math.prod(shape),), minval=-bound, maxval=bound).reshape(shape)
+        return {"a": a, "b": jnp.zeros_like(a.mT)}
 
     def spread(self, weights: Any, depth: int) -> Any:
         """Gives the blocks without an adapter a zero one, so that a single scan serves any choice of blocks."""

@@ -61,7 +61,7 @@ def test_losses_averages_and_gradients_over_several_alternations(models, tmp_pat
     for step in range(8):
         model, shifts = step // 2 % 2, random.integers(1, 3, (2, 9))
         before, (state, loss) = state, update((model,), frozen, state, task, shifts)
-        assert loss == pytest.approx(theirs.step(model, torch.tensor(shifts[model])), rel=1e-3)
+        assert loss == pytest.approx(theirs.step(model, torch.tensor(shifts[model])).item(), rel=1e-3)
         np.testing.assert_allclose(state[model].average, theirs.averages[model], atol=1e-3)
         jax.tree.map(np.testing.assert_array_equal, state[1 - model], before[1 - model])
 
