@@ -4,6 +4,8 @@
   predict     label images with such a classifier
   check-data  inspect a data set before a run
   analyze     measure attention sinks before and after fine-tuning
+  launch      run a sweep locally, on Slurm or on a TPU VM
+  report      turn runs into a table of methods by data sets
 
 Add --help after a command for its options. Experiments run with: python -m cdfsl_jax.main
 """
@@ -14,7 +16,7 @@ from collections.abc import Sequence
 from cdfsl_jax import command_line
 from cdfsl_jax.errors import require_choice
 
-_COMMANDS = ("fit", "predict", "check-data", "analyze")
+_COMMANDS = ("fit", "predict", "check-data", "analyze", "launch", "report")
 
 
 def dispatch(argv: Sequence[str]) -> None:

@@ -6,6 +6,7 @@ import logging
 import os
 import signal
 import sys
+import traceback
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
@@ -17,7 +18,9 @@ from ml_collections import ConfigDict
 from PIL import Image
 
 from cdfsl_jax.data.download import cache_folder
+from cdfsl_jax.engine.layout import is_out_of_memory
 from cdfsl_jax.errors import InputError, first_line, require
+from cdfsl_jax.stopping import exit_now, exit_on_sigterm
 
 _DEFINE_BY_TYPE: dict[type, Callable[..., Any]] = {
     bool: flags.DEFINE_bool,
@@ -26,6 +29,10 @@ _DEFINE_BY_TYPE: dict[type, Callable[..., Any]] = {
     str: flags.DEFINE_string,
 }
 _KIND_BY_TYPE = {bool: "true or false", int: "a whole number", float: "a number"}
+_OUT_OF_MEMORY = (
+    "Error: out of memory. Lower --config.execution.microbatch or --config.model.image_size; "
+    "in a pre-training, --config.training.episodes_per_step."
+)
 
 
 def new_flags() -> flags.FlagValues:
@@ -40,7 +47,7 @@ def parse_flags(values: flags.FlagValues, argv: Sequence[str], *, known_only: bo
     try:
         return values(["", *argv], known_only=known_only)[1:]
     except flags.UnrecognizedFlagError as error:
-        raise InputError(_unknown_flag(error.flagname, values)) from error
+        raise InputError(unknown_flag(error.flagname, list(values))) from error
     except flags.IllegalFlagValueError as error:
         name, _, value = str(error).removeprefix("flag --").partition(": ")[0].partition("=")
         kind = _KIND_BY_TYPE.get(type(values[name].default)) if name in values else None
@@ -85,20 +92,21 @@ def exit_after(command: Callable[[Sequence[str]], None]) -> NoReturn:
     """Runs a command on this process's arguments. What the user can cure ends in a message, not a traceback."""
     _configure_logging()
     start_up_quickly()
-    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+    exit_on_sigterm()
     try:
         command(sys.argv[1:])
     except InputError as error:
-        sys.exit(f"Error: {error}")
+        exit_now(1, f"Error: {error}")
     except OSError as error:
-        sys.exit(f"Error: {error}. Correct that, then run the same command again.")
-    except (MemoryError, jax.errors.JaxRuntimeError) as error:
-        if not isinstance(error, MemoryError) and "RESOURCE_EXHAUSTED" not in str(error):
-            raise
-        sys.exit("Error: out of memory. Lower --config.execution.microbatch or --config.execution.episodes_per_device.")
+        exit_now(1, f"Error: {error}. Correct that, then run the same command again.")
     except KeyboardInterrupt:
-        print("Interrupted. The same command goes on from here.", file=sys.stderr)
-        sys.exit(128 + signal.SIGINT)
+        exit_now(128 + signal.SIGINT, "Interrupted. The same command goes on from here.")
+    except SystemExit as stop:
+        if stop.code != 128 + signal.SIGTERM:
+            raise
+        exit_now(128 + signal.SIGTERM, "Stopped. The same command goes on from here.")
+    except Exception as error:
+        exit_now(1, _OUT_OF_MEMORY if is_out_of_memory(error) else traceback.format_exc().rstrip())
     sys.exit(0)
 
 
@@ -114,9 +122,9 @@ def _configure_logging() -> None:
     logger.propagate = False
 
 
-def _unknown_flag(name: str, values: flags.FlagValues) -> str:
+def unknown_flag(name: str, names: list[str]) -> str:
     last_part = name.rpartition(".")[2]
-    same_ending = [known for known in values if known.rpartition(".")[2] == last_part]
-    closest = same_ending or difflib.get_close_matches(name, list(values), n=1, cutoff=0.75)
+    same_ending = [known for known in names if known.rpartition(".")[2] == last_part]
+    closest = same_ending or difflib.get_close_matches(name, names, n=1, cutoff=0.75)
     hint = f" Did you mean {' or '.join(f'--{known}' for known in closest)}?" if closest else ""
     return f"There is no flag --{name}.{hint} Add --help to list them all."

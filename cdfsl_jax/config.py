@@ -4,6 +4,7 @@ import inspect
 import runpy
 from collections.abc import Collection
 from pathlib import Path
+from typing import Any
 
 from ml_collections import ConfigDict
 
@@ -12,8 +13,9 @@ from cdfsl_jax.engine.pretraining.settings import Pretraining
 from cdfsl_jax.engine.protocol import default_experiment
 from cdfsl_jax.errors import InputError, first_line, require, require_choice
 from cdfsl_jax.methods.registry import find_recipe
+from cdfsl_jax.sweep import Sweep
 
-__all__ = ["choose_preset", "defaults", "pretraining_defaults"]
+__all__ = ["Sweep", "choose_preset", "defaults", "pretraining_defaults"]
 
 _PACKAGE = Path(__file__).parent
 # A wheel holds the configs inside the package; a checkout has them beside it.
@@ -48,20 +50,24 @@ def choose_preset(preset: str, presets: Collection[str]) -> str:
 
 def load_config(argument: str) -> ConfigDict:
     """Runs `get_config` of `FILE.py[:preset]`. A shipped config is found even where there is no checkout."""
+    return _run_file(*find_file(argument), "get_config", ConfigDict, "configs/tir.py")
+
+
+def load_sweep(argument: str) -> Sweep:
+    return _run_file(*find_file(argument, "sweeps"), "get_sweep", Sweep, "configs/sweeps/tir_table5.py")
+
+
+def find_file(argument: str, subfolder: str = "", beside: Path | None = None) -> tuple[Path, str]:
+    """The path and the preset of `FILE.py[:preset]`: in the folder `beside`, in the working directory, or shipped."""
     name, suffix, preset = argument.partition(".py:")
-    path = _find_config(name + suffix.rstrip(":"))
-    try:
-        get_config = runpy.run_path(str(path)).get("get_config")
-        if get_config is None:
-            raise InputError(f"{path} defines no get_config(). See configs/tir.py for an example.")
-        require(not preset or inspect.signature(get_config).parameters, f"{path} has no presets. Leave out :{preset}.")
-        config = get_config(preset) if preset else get_config()
-    except InputError:
-        raise
-    except Exception as error:  # A config is the user's own program.
-        raise InputError(f"{path} failed with {type(error).__name__}: {first_line(error)}. Correct it.") from error
-    require(isinstance(config, ConfigDict), f"get_config() of {path} must return a ConfigDict.")
-    return config
+    path, shipped = Path(name + suffix.rstrip(":")).expanduser(), SHIPPED_CONFIGS / subfolder
+    places = [*([beside / path] if beside else []), path]
+    if path.parent in (Path(), Path("configs", subfolder)):
+        places.append(shipped / path.name)
+    if found := next(filter(Path.is_file, places), None):
+        return found, preset
+    names = ", ".join(str(Path("configs", subfolder, file.name)) for file in sorted(shipped.glob("*.py")))
+    raise InputError(f"There is no config file {path}. Give a path, or one of {names}.")
 
 
 def to_experiment(config: ConfigDict) -> Experiment:
@@ -72,11 +78,16 @@ def to_pretraining(config: ConfigDict) -> Pretraining:
     return from_settings(Pretraining, config.to_dict())
 
 
-def _find_config(name: str) -> Path:
-    path = Path(name).expanduser()
-    if path.is_file():
-        return path
-    if path.parent in (Path(), Path("configs")) and (SHIPPED_CONFIGS / path.name).is_file():
-        return SHIPPED_CONFIGS / path.name
-    shipped = ", ".join(f"configs/{file.name}" for file in sorted(SHIPPED_CONFIGS.glob("*.py")))
-    raise InputError(f"There is no config file {name}. Give a path, or one of {shipped}.")
+def _run_file(path: Path, preset: str, name: str, kind: type, example: str) -> Any:
+    try:
+        function = runpy.run_path(str(path)).get(name)
+        if function is None:
+            raise InputError(f"{path} defines no {name}(). See {example} for an example.")
+        require(not preset or inspect.signature(function).parameters, f"{path} has no presets. Leave out :{preset}.")
+        result = function(preset) if preset else function()
+    except InputError:
+        raise
+    except Exception as error:  # The file is the user's own program.
+        raise InputError(f"{path} failed with {type(error).__name__}: {first_line(error)}. Correct it.") from error
+    require(isinstance(result, kind), f"{name}() of {path} must return a {kind.__name__}.")
+    return result

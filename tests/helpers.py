@@ -2,6 +2,7 @@ import importlib.util
 import os
 import subprocess
 import sys
+import time
 import zlib
 from pathlib import Path
 from unittest import mock
@@ -81,6 +82,13 @@ def import_oracle(name):
         for part in absent:
             patch.setitem(sys.modules, f"torchvision{part}", mock.MagicMock(FrozenBatchNorm2d=type("Unused", (), {})))
         return importlib.import_module(name)
+
+
+def wait_until(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.2)
 
 
 def command(arguments, cwd=None, **environment):

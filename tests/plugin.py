@@ -1,8 +1,10 @@
 """A method, a data set and a model from outside the library."""
 
+import itertools
 import os
 import time
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -34,6 +36,19 @@ def slow_folder(config):
     """Leaves a test the time to kill the run."""
     dataset = cdfsl.load_dataset(replace(config, name="folder"))
     return replace(dataset, load=lambda index: time.sleep(0.003) or dataset.load(index))
+
+
+def gated_folder(config):
+    """Loads two episodes' 30 images, and more only once the file $GATE is gone."""
+    dataset, loaded = cdfsl.load_dataset(replace(config, name="folder")), itertools.count()
+
+    def load(index):
+        if next(loaded) >= 30:
+            while Path(os.environ.get("GATE", "absent")).exists():
+                time.sleep(0.1)
+        return dataset.load(index)
+
+    return replace(dataset, load=load)
 
 
 def model_from_environment(config):

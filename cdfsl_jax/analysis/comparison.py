@@ -2,13 +2,13 @@
 
 import os
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from cdfsl_jax.data.scanning import file_name
-from cdfsl_jax.engine.episode_log import read_episodes
+from cdfsl_jax.engine.episode_log import Record, read_episodes
 from cdfsl_jax.engine.results import paired_interval
 from cdfsl_jax.engine.workdir import read_config
-from cdfsl_jax.errors import require
+from cdfsl_jax.errors import InputError, require
 
 
 class PairedDifference(NamedTuple):
@@ -19,24 +19,37 @@ class PairedDifference(NamedTuple):
     episodes: int
 
 
+class Score(NamedTuple):
+    identity: int
+    """Equal for the same episode of the same data. Images count by file name, which does not depend on the layout."""
+    accuracy: float
+
+    @classmethod
+    def of(cls, record: Record, data_fingerprint: str) -> "Score":
+        support, query = (tuple(map(file_name, record[part])) for part in ("support", "query"))
+        return cls(hash((data_fingerprint, *record["classes"], support, query)), record["accuracy"])
+
+
 def paired_difference(workdir: str | os.PathLike[str], baseline: str | os.PathLike[str]) -> PairedDifference:
     """The accuracy of `workdir` minus that of `baseline`, over the episodes that both have finished."""
-    ours, theirs = _episodes(Path(workdir)), _episodes(Path(baseline))
+    ours, theirs = _scores(Path(workdir)), _scores(Path(baseline))
+    try:
+        return pair(ours, theirs)
+    except InputError as error:
+        raise InputError(
+            f"{workdir} and {baseline} {error}. Run both with the same seed, data and episodes settings."
+        ) from error
+
+
+def pair(ours: dict[int, Score], theirs: dict[int, Score]) -> PairedDifference:
+    """From the scores by episode number. A refusal's message reads on from "the two runs"."""
     shared = sorted(ours.keys() & theirs.keys())
-    require(len(shared) >= 2, f"{workdir} and {baseline} share {len(shared)} episodes. A comparison needs two or more.")
-    require(
-        all(ours[number][0] == theirs[number][0] for number in shared),
-        f"{workdir} and {baseline} ran on different episodes. Give both the same seed, data and episodes settings.",
-    )
-    mean, half_width = paired_interval([ours[number][1] - theirs[number][1] for number in shared])
+    require(all(ours[number].identity == theirs[number].identity for number in shared), "ran on different episodes")
+    require(len(shared) >= 2, "share fewer than two finished episodes")
+    mean, half_width = paired_interval([ours[number].accuracy - theirs[number].accuracy for number in shared])
     return PairedDifference(mean, half_width or 0.0, len(shared))
 
 
-def _episodes(directory: Path) -> dict[int, tuple[Any, float]]:
-    """Each episode's identity and accuracy. Images count by file name, which does not depend on the layout."""
+def _scores(directory: Path) -> dict[int, Score]:
     fingerprint = read_config(directory)["inputs"]["data"]["fingerprint"]
-    episodes = {}
-    for record in read_episodes(directory):
-        support, query = (tuple(map(file_name, record[part])) for part in ("support", "query"))
-        episodes[record["episode"]] = hash((fingerprint, *record["classes"], support, query)), record["accuracy"]
-    return episodes
+    return {record["episode"]: Score.of(record, fingerprint) for record in read_episodes(directory)}

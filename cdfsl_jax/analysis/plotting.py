@@ -20,4 +20,6 @@ def figure_into(target: str | io.BytesIO, width: float, height: float, format: s
         warnings.filterwarnings("ignore", "Glyph .* missing|constrained_layout not applied")
         figure = Figure((width, height), layout="constrained")
         yield figure
-        figure.savefig(target, format=format, dpi=110)
+        figure.savefig(
+            target, format=format, dpi=110, bbox_inches="tight", metadata={"Date": None} if format == "svg" else None
+        )

@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from cdfsl_jax.spreadsheets import FORMULA_STARTS, as_text
+
 _COLUMNS = ("path", "label")
-_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
 def write_predictions(path: Path, classes: Sequence[Any], rows: Iterable[tuple[Any, np.ndarray]]) -> int:
@@ -17,17 +18,12 @@ def write_predictions(path: Path, classes: Sequence[Any], rows: Iterable[tuple[A
     # A file name need not be valid text.
     with draft.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
         writer = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC)
-        writer.writerow([*_COLUMNS, *(_as_text(f"{name} (class)" if name in _COLUMNS else name) for name in names)])
+        writer.writerow([*_COLUMNS, *(as_text(f"{name} (class)" if name in _COLUMNS else name) for name in names)])
         for image, probabilities in rows:
-            image = f"./{image}" if str(image).startswith(_FORMULA_STARTS) else str(image)
+            image = f"./{image}" if str(image).startswith(FORMULA_STARTS) else str(image)
             writer.writerow(
-                [image, _as_text(names[probabilities.argmax()]), *probabilities.astype(float).round(6).tolist()]
+                [image, as_text(names[probabilities.argmax()]), *probabilities.astype(float).round(6).tolist()]
             )
             count += 1
     draft.replace(path)
     return count
-
-
-def _as_text(name: str) -> str:
-    """A spreadsheet would run a name that begins like a formula."""
-    return f"'{name}" if name.startswith(_FORMULA_STARTS) else name

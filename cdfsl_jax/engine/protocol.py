@@ -13,6 +13,7 @@ from cdfsl_jax.methods import fast
 from cdfsl_jax.methods.awcol import Awcol
 from cdfsl_jax.methods.finetune import Finetune
 from cdfsl_jax.methods.method import Recipe
+from cdfsl_jax.methods.protonet import ProtoNet
 from cdfsl_jax.models import pretrained
 from cdfsl_jax.models.loading import ModelConfig
 
@@ -55,9 +56,16 @@ AWCOL = Paper(
     (*_BSCD_FSL, "places", "plantae", "cars", "cub"),
     {5: 600},
 )
+AWCOL_PROTONET = replace(
+    AWCOL,
+    experiment=replace(AWCOL.experiment, method=ProtoNet(normalize=False, logit_scale=1.0), partner=PartnerConfig()),
+)
 
 
-def paper_of(recipe: Recipe) -> Paper:
+def paper_of(recipe: Recipe, inputs: dict[str, Any] | None = None) -> Paper:
+    """Prototypes on a model of our pre-training are the ProtoNet row of AWCoL's table."""
+    if isinstance(recipe, ProtoNet) and inputs and "pretraining" in inputs["weights"]:
+        return AWCOL_PROTONET
     return AWCOL if isinstance(recipe, Awcol) else TIR
 
 
@@ -76,7 +84,7 @@ def protocol_differences(experiment: Experiment, dataset: Dataset, inputs: dict[
 
     `inputs` is what `config.json` holds under that name.
     """
-    paper, shot = paper_of(experiment.method), experiment.episodes.shot
+    paper, shot = paper_of(experiment.method, inputs), experiment.episodes.shot
     pairs: Pairs = {}
     if experiment.data.name in paper.data_sets:
         complete = BENCHMARKS[experiment.data.name].sizes["test"]
@@ -88,15 +96,17 @@ def protocol_differences(experiment: Experiment, dataset: Dataset, inputs: dict[
         pairs["episodes.shot"] = shot, " or ".join(map(str, paper.episodes_by_shot))
     pairs["episodes.count"] = experiment.episodes.count, paper.episodes_by_shot.get(shot, paper.episodes_by_shot[5])
     pairs["model.image_size"] = inputs["image_size"], _IMAGE_SIZE
+    if paper is TIR:
+        pairs["model.name"] = inputs["weights"]["name"], paper.experiment.model.name
+    else:
+        pairs |= _source_pairs("model", inputs["weights"])
     if paper is AWCOL:
         pairs["partner.image_size"] = inputs["partner"]["image_size"], _IMAGE_SIZE
-        pairs |= _source_pairs("model", inputs["weights"]) | _source_pairs("partner", inputs["partner"])
+        pairs |= _source_pairs("partner", inputs["partner"])
         pairs["partner (weights)"] = (
             "the model's" if inputs["partner"]["sha256"] == inputs["weights"]["sha256"] else "its own",
             "its own",
         )
-    else:
-        pairs["model.name"] = inputs["weights"]["name"], paper.experiment.model.name
 
     ours, papers = (_settings(e, shot) for e in (experiment, paper.experiment))
     pairs |= {key: (ours[key], papers[key]) for key in differing_keys(ours, papers) if key.startswith(_COMPARED_KEYS)}

@@ -4,7 +4,7 @@ import platform
 from collections.abc import Sequence
 from importlib import metadata
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -73,23 +73,26 @@ def describe_environment(layout: Layout, dtype: str) -> dict[str, Any]:
     }
 
 
-def summarize(directory: Path, count: int, protocol: dict[str, Any], wall_seconds: float) -> dict[str, Any]:
+class _Scores(NamedTuple):
+    episode: int
+    accuracy: float
+    accuracy_step0: float
+    seconds: float
+    controls: dict[str, float]
+
+    @classmethod
+    def of(cls, record: Record) -> "_Scores":
+        controls = {name: control["accuracy"] for name, control in record.get("controls", {}).items()}
+        return cls(record["episode"], record["accuracy"], record["accuracy_step0"], record["seconds"], controls)
+
+
+def summarize(directory: Path, count: int, wall_seconds: float) -> dict[str, Any]:
     """The content of `results.json`, from those of the first `count` episodes that are on disk."""
     config = read_config(directory)
-    rows = sorted(
-        (
-            record["episode"],
-            record["accuracy"],
-            record["accuracy_step0"],
-            record["seconds"],
-            _control_accuracies(record),
-        )
-        for record in read_episodes(directory)
-        if record["episode"] < count
-    )
-    accuracy, ci95 = mean_and_interval([row[1] for row in rows])
-    accuracy_step0, ci95_step0 = mean_and_interval([row[2] for row in rows])
-    episode_seconds = sum(row[3] for row in rows)
+    rows = sorted(_Scores.of(record) for record in read_episodes(directory) if record["episode"] < count)
+    accuracy, ci95 = mean_and_interval([row.accuracy for row in rows])
+    accuracy_step0, ci95_step0 = mean_and_interval([row.accuracy_step0 for row in rows])
+    episode_seconds = sum(row.seconds for row in rows)
     *earlier, latest = config["environments"]
     return {
         "format": FORMAT,
@@ -97,11 +100,10 @@ def summarize(directory: Path, count: int, protocol: dict[str, Any], wall_second
         "ci95": ci95,
         "accuracy_step0": accuracy_step0,
         "ci95_step0": ci95_step0,
-        "controls": {name: _control([(row[1], row[4][name]) for row in rows]) for name in (rows[0][4] if rows else ())},
+        "controls": {name: _control(name, rows) for name in (rows[0].controls if rows else ())},
         "episodes": len(rows),
         "episodes_requested": count,
         "complete": len(rows) == count,
-        **protocol,
         "timings": {
             "episodes_seconds": round(episode_seconds, 3),
             "seconds_per_episode": round(episode_seconds / max(len(rows), 1), 4),
@@ -113,14 +115,9 @@ def summarize(directory: Path, count: int, protocol: dict[str, Any], wall_second
     }
 
 
-def _control_accuracies(record: Record) -> dict[str, float]:
-    return {name: control["accuracy"] for name, control in record.get("controls", {}).items()}
-
-
-def _control(pairs: list[tuple[float, float]]) -> dict[str, float | None]:
-    """From the accuracies of the method and of the control in each episode."""
-    accuracy, ci95 = mean_and_interval([control for _, control in pairs])
-    gain, gain_ci95 = paired_interval([method - control for method, control in pairs])
+def _control(name: str, rows: list[_Scores]) -> dict[str, float | None]:
+    accuracy, ci95 = mean_and_interval([row.controls[name] for row in rows])
+    gain, gain_ci95 = paired_interval([row.accuracy - row.controls[name] for row in rows])
     return {"accuracy": accuracy, "ci95": ci95, "gain": gain, "gain_ci95": gain_ci95}
 
 

@@ -14,6 +14,7 @@ from cdfsl_jax.engine import episode_log
 from cdfsl_jax.engine.evaluation import evaluate
 from cdfsl_jax.engine.experiment import Experiment
 from cdfsl_jax.engine.layout import plan_layout
+from cdfsl_jax.engine.processes import own_place
 from cdfsl_jax.engine.progress import Progress
 from cdfsl_jax.engine.protocol import paper_of, protocol_differences
 from cdfsl_jax.engine.results import describe_environment, summarize
@@ -36,6 +37,8 @@ def run(
 ) -> dict[str, Any]:
     """Runs the episodes that the work directory does not hold yet, and returns the content of its `results.json`.
 
+    After `jax.distributed.initialize`, the processes divide the episodes, and each returns when its own are done.
+
     Raises:
         InputError: for bad settings, data or weights, or a loss that is not finite. Finished episodes are kept.
     """
@@ -46,14 +49,15 @@ def run(
         for model in experiment.models():
             find_step(model.name)
     dataset = usable_classes(load_dataset(experiment.data), experiment.episodes)
-    attempt = _Attempt(experiment, dataset, directory, shard or Shard(), started)
+    attempt = _Attempt(experiment, dataset, directory, (shard or Shard()).part(own_place()), started)
     stored = directory.stored_config({"data": attempt.data})
     remaining = len(attempt.numbers) - len(attempt.finished())
     if stored and not remaining:
-        attempt.announce(stored["inputs"])
+        inputs = attempt.with_protocol(stored["inputs"])
+        attempt.announce(inputs)
         logger.info("There are no episodes left to run.")
-        with directory.claim(attempt.shard, stored["inputs"], environment=None):
-            return attempt.update_results(stored["inputs"])
+        with directory.claim(attempt.shard, inputs, environment=None):
+            return attempt.update_results()
     with experiment.model.precision():
         return attempt.run_pending(remaining, progress)
 
@@ -71,7 +75,7 @@ class _Attempt:
     def __init__(self, experiment: Experiment, dataset: Dataset, directory: Workdir, shard: Shard, started: float):
         self.experiment, self.dataset, self.directory, self.shard = experiment, dataset, directory, shard
         self.started = started
-        self.numbers = range(shard.index, experiment.episodes.count, shard.count)
+        self.numbers = shard.of(experiment.episodes.count)
         self.data = {
             "fingerprint": dataset.fingerprint(),
             "classes": len(dataset.class_names),
@@ -102,6 +106,7 @@ class _Attempt:
         }
         for other in partner:
             inputs["partner"] = _describe_weights(settings["partner"]["name"], other) | {"image_size": other.image_size}
+        inputs = self.with_protocol(inputs)
         environment = describe_environment(layout, experiment.model.resolved_dtype())
         with self.directory.claim(self.shard, inputs, environment) as log:
             self.announce(inputs)
@@ -109,25 +114,27 @@ class _Attempt:
             pending = [number for number in self.numbers if number not in finished]
             if finished:
                 logger.info("Resuming: %d of %d episodes are done.", len(finished), len(self.numbers))
-                self.update_results(inputs)
+                self.update_results()
             try:
                 with closing(Progress(list(finished.values()), len(pending), method.steps, show_progress)) as bar:
                     for records in evaluate(experiment, self.dataset, method, layout, size, pending, bar.step):
                         episode_log.append(log, records)
                         bar.finish([record["accuracy"] for record in records])
             finally:
-                results = self.update_results(inputs)
+                results = self.update_results()
         return results
+
+    def with_protocol(self, inputs: dict[str, Any]) -> dict[str, Any]:
+        differences = protocol_differences(self.experiment, self.dataset, inputs)
+        return inputs | {"paper": paper_of(self.experiment.method, inputs).name, "protocol_differences": differences}
 
     def announce(self, inputs: dict[str, Any]) -> None:
         logger.info("Work directory: %s", self.directory.path)
         for warning in self.dataset.warnings:
             logger.warning("Warning: %s", warning)
-        if differences := protocol_differences(self.experiment, self.dataset, inputs):
+        if differences := inputs["protocol_differences"]:
             logger.info("Not the paper's protocol; it differs in %s.", abridge(d["key"] for d in differences))
 
-    def update_results(self, inputs: dict[str, Any]) -> dict[str, Any]:
-        differences = protocol_differences(self.experiment, self.dataset, inputs)
-        protocol = {"paper": paper_of(self.experiment.method).name, "protocol_differences": differences}
+    def update_results(self) -> dict[str, Any]:
         count, seconds = self.experiment.episodes.count, time.perf_counter() - self.started
-        return self.directory.update_results(lambda: summarize(self.directory.path, count, protocol, seconds))
+        return self.directory.update_results(lambda: summarize(self.directory.path, count, seconds))

@@ -32,11 +32,18 @@ class Shard:
         require(0 <= self.index < self.count, f"There is no shard {self.index}/{self.count}. Shards count from 0.")
 
     @classmethod
-    def parse(cls, text: str) -> "Shard":
+    def parse(cls, text: str, flag: str = "--shard") -> "Shard":
         match = re.fullmatch(r"(\d+)/(\d+)", text)
         if not match:
-            raise InputError(f"--shard cannot be {text!r}. Write I/N, such as 0/4 for the first of four.")
+            raise InputError(f"{flag} cannot be {text!r}. Write I/N, such as 0/4 for the first of four.")
         return cls(int(match[1]), int(match[2]))
+
+    def part(self, inner: "Shard") -> "Shard":
+        """That shard of this shard."""
+        return Shard(self.index + self.count * inner.index, self.count * inner.count)
+
+    def of(self, total: int) -> range:
+        return range(self.index, total, self.count)
 
     @property
     def log_name(self) -> str:
@@ -145,6 +152,14 @@ def read_config(directory: Path) -> dict[str, Any]:
         raise InputError(f"{path} is not the config of a cdfsl_jax run. {_OTHER_WORKDIR}.") from error
     require(version <= FORMAT, f"{directory} has format {version}, from a newer cdfsl_jax. Upgrade to open it.")
     return config
+
+
+def read_results(directory: Path) -> dict[str, Any] | None:
+    """None if the file is absent or damaged. Any command on the directory writes it again from the episodes."""
+    try:
+        return json.loads((directory / "results.json").read_bytes())
+    except (OSError, ValueError):
+        return None
 
 
 def write_json(path: Path, content: dict[str, Any]) -> None:

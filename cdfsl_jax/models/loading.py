@@ -63,7 +63,7 @@ def load_backbone(config: ModelConfig) -> Backbone:
     if step := pretrained.find_step(config.name):
         return _from_pretraining(config, step)
     require(
-        not _names_architecture(config.name),
+        not names_architecture(config.name),
         f"{config.name} has no weights. Pre-train it with configs/pretrain.py, or name timm/resnet18.a1_in1k.",
     )
     files = ModelFiles(config.name)
@@ -89,7 +89,7 @@ def load_backbone(config: ModelConfig) -> Backbone:
 
 def starting_backbone(config: ModelConfig, key: jax.Array) -> Backbone:
     """What pre-training starts from: a ResNet with random weights, if only its architecture is named, or any model."""
-    if not _names_architecture(config.name):
+    if not names_architecture(config.name):
         return load_backbone(config)
     architecture = timm_resnet(config.name, {}, config.resolved_dtype())
     vision = _at_image_size(architecture.vision, config.image_size)
@@ -97,7 +97,7 @@ def starting_backbone(config: ModelConfig, key: jax.Array) -> Backbone:
     return Backbone(config.name, vision, lambda: initialize(key), architecture.mean, architecture.std, None, lambda: "")
 
 
-def _names_architecture(name: str) -> bool:
+def names_architecture(name: str) -> bool:
     return name in RESNETS and not Path(name).is_dir()
 
 

@@ -62,6 +62,14 @@ def find_step(name: str) -> Path | None:
     return None
 
 
+def this_process_alone() -> Any:
+    """Orbax's options for not waiting on the other processes of a job, which may have nothing to read or write."""
+    import orbax.checkpoint as ocp
+
+    own = jax.process_index()
+    return ocp.options.MultiprocessingOptions(own, {own}, barrier_sync_key_prefix=f"process_{own}")
+
+
 def restore(step: Path, item: str, like: Any) -> Any:
     """The `variables` or `optimizer` of a checkpoint, which must have the structure and shapes of `like`."""
     import orbax.checkpoint as ocp  # Takes a second, which other models should not wait for.
@@ -70,7 +78,7 @@ def restore(step: Path, item: str, like: Any) -> Any:
     # With a target of NumPy arrays, Orbax would accept other shapes.
     target = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=device), like)
     try:
-        with ocp.StandardCheckpointer() as checkpointer:
+        with ocp.StandardCheckpointer(multiprocessing_options=this_process_alone()) as checkpointer:
             return checkpointer.restore(step / item, target)
     except Exception as error:  # Orbax and TensorStore raise many kinds, plain Exception among them.
         raise InputError(

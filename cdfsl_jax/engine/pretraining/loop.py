@@ -3,11 +3,13 @@
 import logging
 import math
 import os
+from collections.abc import Callable, Iterator
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import jax
+import optax
 
 from cdfsl_jax.data.episodes import MAX_EPISODES, load_images, load_source_images, sample_episode
 from cdfsl_jax.engine.experiment import default_settings
@@ -16,6 +18,7 @@ from cdfsl_jax.engine.pretraining.classes import divide_classes
 from cdfsl_jax.engine.pretraining.settings import Pretraining
 from cdfsl_jax.engine.pretraining.store import CheckpointStore, claim
 from cdfsl_jax.engine.pretraining.trainer import LabelledEpisode, Trainer, TrainingState
+from cdfsl_jax.engine.processes import from_first, own_place
 from cdfsl_jax.engine.progress import progress_bar
 from cdfsl_jax.engine.results import mean_and_interval
 from cdfsl_jax.engine.workdir import Shard
@@ -36,6 +39,9 @@ def pretrain(
 ) -> dict[str, dict[str, Any]]:
     """Trains the models that are not finished yet. A shard takes every `count`-th model.
 
+    After `jax.distributed.initialize`, the processes divide each step's episodes. The first alone reads and writes the
+    work directory, and the others return nothing.
+
     Returns:
         For each model's folder, which works as `model.name`, its last validation: `accuracy`, `ci95` and `episodes`.
 
@@ -44,13 +50,20 @@ def pretrain(
     """
     root, shard = Path(workdir or DEFAULT_WORKDIR).expanduser(), shard or Shard()
     require(root.is_dir() or not root.exists(), f"{root} is a file. Choose another --workdir.")
-    job, results = _Job(settings, progress), {}
+    team = own_place()
+    if settings.training.episodes_per_step % team.count:
+        if team.index:
+            return {}
+        team = Shard()
+    job, results = _Job(settings, team, progress), {}
     with settings.model.precision():
-        for index in range(shard.index, settings.training.models, shard.count):
+        for index in shard.of(settings.training.models):
+            if team.index:
+                job.assist(index)
+                continue
             folder = model_folder(root, index)
             with claim(folder, job.describe(index), default_settings(settings)) as store:
-                if store.latest_step < settings.steps:
-                    job.train(index, store)
+                job.lead(index, store)
                 results[str(folder)] = store.validation()
     return results
 
@@ -58,8 +71,8 @@ def pretrain(
 class _Job:
     """What the models of one pre-training share: the data and the compiled step."""
 
-    def __init__(self, settings: Pretraining, show_progress: bool) -> None:
-        self.settings, self.show_progress = settings, show_progress
+    def __init__(self, settings: Pretraining, team: Shard, show_progress: bool) -> None:
+        self.settings, self.team, self.show_progress = settings, team, show_progress
         self.training_classes, self.validation_classes = divide_classes(settings.data, settings.episodes)
         for warning in self.training_classes.warnings:
             logger.warning("Warning: %s", warning)
@@ -76,53 +89,75 @@ class _Job:
 
     @cached_property
     def trainer(self) -> Trainer:
-        trainer = Trainer(self.settings, self.backbone)
-        if len(trainer.devices) < (available := jax.local_device_count()):
+        trainer = Trainer(self.settings, self.backbone, self.team.count)
+        if len(trainer.devices) < (available := jax.device_count()):
             logger.info("To use all %d devices, make training.episodes_per_step a multiple of that.", available)
         return trainer
 
-    def train(self, index: int, store: CheckpointStore) -> None:
+    def lead(self, index: int, store: CheckpointStore) -> None:
+        done = int(from_first(store.latest_step, self.team))
+        if done >= self.settings.steps:
+            return
         from tensorboardX import SummaryWriter  # Takes half a second, which other commands should not wait for.
 
-        settings, done = self.settings, store.latest_step
-        state, each = self.first_state(index, store), settings.training.episodes_per_step
-        # Each model has a stretch of episode numbers to itself.
-        numbers = range(index * MAX_EPISODES + done * each, index * MAX_EPISODES + settings.episodes.count)
+        if done:
+            logger.info("Resuming %s from step %d.", store.folder, done)
+        start = store.restore(self.state_shapes()) if done else self.first_state(index)
         with (
             # The purge hides what an interrupted command wrote after its last checkpoint.
             SummaryWriter(str(store.folder / "curves"), purge_step=done + 1, flush_secs=10) as curves,
-            progress_bar(store.folder.name, settings.steps, done, self.show_progress) as bar,
+            progress_bar(store.folder.name, self.settings.steps, done, self.show_progress) as bar,
         ):
-            for step, episodes in enumerate(prefetch_batches(self.training_episode, numbers, each), done + 1):
-                state, metrics = self.trainer.step(state, episodes)
-                require(
-                    math.isfinite(metrics["loss"]),
-                    f"The loss of {store.folder} is not finite at step {step}. Its checkpoints are kept. "
-                    "Try a lower training.learning_rate, or model.dtype=float32, in a new work directory.",
-                )
+            for step, state, metrics, validation in self.steps(index, done, start):
                 for name, value in metrics.items():
                     curves.add_scalar(f"training/{name}", float(value), step)
-                if step % settings.training.checkpoint_every == 0 or step == settings.steps:
-                    validation = self.validate(state)
+                if validation:
                     curves.add_scalar("validation/accuracy", validation["accuracy"], step)
                     curves.flush()
                     store.save(step, state, validation)
                     bar.set_description_str(f"{store.folder.name}, validation {validation['accuracy']:.2f}%", False)
                 bar.update()
 
-    def first_state(self, index: int, store: CheckpointStore) -> TrainingState:
-        if not store.latest_step:
-            return self.trainer.place(self.trainer.initial_state(self.start_of(index).load_weights()))
-        logger.info("Resuming %s from step %d.", store.folder, store.latest_step)
-        shapes = jax.eval_shape(self.trainer.initial_state, variable_shapes(self.backbone.module))
-        return self.trainer.place(store.restore(shapes))
+    def assist(self, index: int) -> None:
+        """Takes part in the steps of the first process."""
+        if (done := int(from_first(0, self.team))) < self.settings.steps:
+            for _ in self.steps(index, done, optax.tree.zeros_like(self.state_shapes())):
+                pass
+
+    def steps(self, index: int, done: int, start: TrainingState) -> Iterator[tuple[int, TrainingState, Any, Any]]:
+        """Yields each step's number, state and metrics, and its validation if a checkpoint is due."""
+        settings, each = self.settings, self.settings.training.episodes_per_step
+        state = self.trainer.place(from_first(start, self.team))
+        # Each model has a stretch of episode numbers to itself.
+        firsts = range(index * MAX_EPISODES + done * each, index * MAX_EPISODES + settings.episodes.count, each)
+        for step, episodes in enumerate(self.own_batches(self.training_episode, firsts), done + 1):
+            state, metrics = self.trainer.step(state, episodes)
+            require(
+                math.isfinite(metrics["loss"]),
+                f"The loss of model_{index} is not finite at step {step}. Its checkpoints are kept. "
+                "Try a lower training.learning_rate, or model.dtype=float32, in a new work directory.",
+            )
+            is_due = step % settings.training.checkpoint_every == 0 or step == settings.steps
+            yield step, state, metrics, self.validate(state) if is_due else None
+
+    def first_state(self, index: int) -> TrainingState:
+        return self.trainer.initial_state(self.start_of(index).load_weights())
+
+    def state_shapes(self) -> TrainingState:
+        return jax.eval_shape(self.trainer.initial_state, variable_shapes(self.backbone.module))
 
     def validate(self, state: TrainingState) -> dict[str, Any]:
-        """On the same episodes for every model and step."""
-        numbers = range(self.settings.training.validation_episodes)
-        batches = prefetch_batches(self.validation_episode, numbers, len(self.trainer.devices))
-        accuracy, ci95 = mean_and_interval([a for batch in batches for a in self.trainer.accuracies(state, batch)])
-        return {"accuracy": accuracy, "ci95": ci95, "episodes": len(numbers)}
+        """On the same episodes for every model and step. Those that fill up the last batch do not count."""
+        count = self.settings.training.validation_episodes
+        batches = self.own_batches(self.validation_episode, range(0, count, len(self.trainer.devices)))
+        accuracy, ci95 = mean_and_interval([a for b in batches for a in self.trainer.accuracies(state, b)][:count])
+        return {"accuracy": accuracy, "ci95": ci95, "episodes": count}
+
+    def own_batches(self, load: Callable[[int], LabelledEpisode], firsts: range) -> Iterator[list[LabelledEpisode]]:
+        """This process's part of the batches that begin at those episodes."""
+        share = firsts.step // self.team.count
+        numbers = (first + self.team.index * share + place for first in firsts for place in range(share))
+        return prefetch_batches(load, numbers, share)
 
     def training_episode(self, number: int) -> LabelledEpisode:
         dataset, seed = self.training_classes, self.settings.seed

@@ -7,8 +7,10 @@ from pathlib import Path
 from typing import Any
 
 import filelock
+import jax
 
-from cdfsl_jax.engine.experiment import deciding_settings
+from cdfsl_jax.engine.experiment import deciding_settings, default_settings
+from cdfsl_jax.engine.pretraining.settings import Pretraining
 from cdfsl_jax.engine.pretraining.trainer import TrainingState
 from cdfsl_jax.engine.workdir import require_same_settings, write_json
 from cdfsl_jax.errors import InputError, first_line, require
@@ -52,9 +54,14 @@ class CheckpointStore:
         import orbax.checkpoint as ocp
 
         options = ocp.CheckpointManagerOptions(
-            max_to_keep=_KEPT_CHECKPOINTS, enable_async_checkpointing=False, cleanup_tmp_directories=True
+            max_to_keep=_KEPT_CHECKPOINTS,
+            enable_async_checkpointing=False,
+            cleanup_tmp_directories=True,
+            create=False,
+            multiprocessing_options=pretrained.this_process_alone(),
         )
-        arrays: dict[str, Any] = {item: ocp.args.StandardSave(tree) for item, tree in state._asdict().items()}
+        on_host = jax.device_get(state)._asdict()
+        arrays: dict[str, Any] = {item: ocp.args.StandardSave(tree) for item, tree in on_host.items()}
         try:
             with ocp.CheckpointManager(self.folder, options=options) as manager:
                 manager.save(step, args=ocp.args.Composite(**arrays, validation=ocp.args.JsonSave(validation)))
@@ -87,6 +94,16 @@ def claim(folder: Path, description: dict[str, Any], defaults: dict[str, Any]) -
             )
         write_json(folder / pretrained.DESCRIPTION, {"format": pretrained.FORMAT, **description})
         yield store
+
+
+def is_finished(folder: Path, settings: Pretraining) -> bool:
+    """Refuses a folder that holds a model with other settings."""
+    if not (folder / pretrained.DESCRIPTION).exists() or not (step := CheckpointStore(folder).latest_step):
+        return False
+    ours, stored = _deciding(settings.to_dict()), pretrained.read_description(folder)
+    theirs = {key: value for key, value in _deciding(stored).items() if key in ours}
+    require_same_settings(folder, ours, theirs, default_settings(settings))
+    return step == settings.steps == stored["steps"]
 
 
 def _deciding(description: dict[str, Any]) -> dict[str, Any]:

@@ -30,9 +30,11 @@ class LabelledEpisode(NamedTuple):
 class Trainer:
     """Each episode has its own batch statistics, so the number of devices changes results only by rounding."""
 
-    def __init__(self, settings: Pretraining, backbone: Backbone) -> None:
-        config, available = settings.training, jax.local_devices()
-        self.devices = available[: max(n for n in range(1, len(available) + 1) if config.episodes_per_step % n == 0)]
+    def __init__(self, settings: Pretraining, backbone: Backbone, processes: int = 1) -> None:
+        """Each of the first `processes` processes then gives its own part of every batch, in their order."""
+        config, share = settings.training, settings.training.episodes_per_step // processes
+        each = max(n for n in range(1, jax.local_device_count() + 1) if share % n == 0)
+        self.devices = [device for process in range(processes) for device in jax.local_devices(process)[:each]]
         mesh = Mesh(np.array(self.devices), (_AXIS,))
         self._everywhere, self._spread = NamedSharding(mesh, PartitionSpec()), NamedSharding(mesh, PartitionSpec(_AXIS))
         self._backbone = backbone
@@ -41,26 +43,27 @@ class Trainer:
         )
         self._optimizer = optax.adam(config.learning_rate)
         self._step = jax.jit(self._update, donate_argnums=0, out_shardings=self._everywhere)
-        self._validate = jax.jit(lambda variables, batch: self._score(variables, batch, train=False)[1])
+        self._validate = jax.jit(
+            lambda variables, batch: self._score(variables, batch, train=False)[1], out_shardings=self._everywhere
+        )
 
     def initial_state(self, variables: Any) -> TrainingState:
         variables = jax.tree.map(lambda array: jnp.array(array, jnp.float32), variables)
         return TrainingState(variables, self._optimizer.init(variables["params"]))
 
     def place(self, state: TrainingState) -> TrainingState:
-        return jax.device_put(state, self._everywhere)
+        return jax.make_array_from_process_local_data(self._everywhere, jax.device_get(state))
 
     def step(self, state: TrainingState, episodes: list[LabelledEpisode]) -> tuple[TrainingState, dict[str, jax.Array]]:
         """Also returns the mean loss and accuracy from before the update."""
-        return self._step(state, self._stack(episodes, len(episodes)))
+        return self._step(state, self._stack(episodes))
 
     def accuracies(self, state: TrainingState, episodes: list[LabelledEpisode]) -> list[float]:
-        """With the running statistics, on at most one episode for each device."""
-        batch = self._stack(episodes, len(self.devices))
-        return np.asarray(self._validate(state.variables, batch))[: len(episodes)].tolist()
+        """With the running statistics, on one episode for each device. Every process gets those of all."""
+        return np.asarray(self._validate(state.variables, self._stack(episodes))).tolist()
 
-    def _stack(self, episodes: list[LabelledEpisode], size: int) -> LabelledEpisode:
-        return jax.device_put(stack_filled(episodes, size), self._spread)
+    def _stack(self, episodes: list[LabelledEpisode]) -> LabelledEpisode:
+        return jax.make_array_from_process_local_data(self._spread, stack_filled(episodes, len(episodes)))
 
     def _score(self, variables: Any, batch: LabelledEpisode, train: bool) -> tuple[jax.Array, jax.Array, Any]:
         """Each episode's loss, accuracy and new running statistics."""

@@ -1,0 +1,17 @@
+"""A sweep that asks whether TIR helps on SigLIP2 at the demo's scale. It takes about 45 minutes on two cores.
+
+cdfsl launch local benchmarks/sink_variants.py --data=DATA  # holds EuroSAT and ISIC
+"""
+
+from cdfsl_jax.config import Sweep
+
+ROWS = {
+    "Baseline": {"method.sink": "none"},
+    "TIR": {},
+    "TIR, simple rule": {"method.tir.weights": "simple"},
+    "TIR on attention (ours)": {"method.tir.target": "attention"},
+}
+
+
+def get_sweep():
+    return Sweep("configs/tir.py", ROWS, ["eurosat", "isic"], settings={"episodes.count": 20})

@@ -1,0 +1,1 @@
+"""`cdfsl report`: from work directories to a table of methods by data sets."""

@@ -1,0 +1,86 @@
+"""Finds runs, and arranges them as methods by data sets."""
+
+import json
+import os
+from collections.abc import Iterator, Sequence
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from cdfsl_jax.analysis.report.manifest import SUFFIX, Entry, read_manifest
+from cdfsl_jax.analysis.report.runs import Run, read_run
+from cdfsl_jax.engine.episode_log import log_paths
+from cdfsl_jax.errors import require
+
+Grid = dict[str, dict[str, Run | None]]
+"""By row and data set. None is a sweep's run that has not started."""
+
+_DATA_KEYS = ("data.name", "data.root", "data.table", "data.class_names", "data.split")
+_LEVELS = 4
+
+
+def read_grid(paths: Sequence[Path]) -> Grid:
+    """Each path is a work directory, a sweep's manifest, or a folder that holds some of those."""
+    found: list[Entry | Path] = []
+    for path in paths:
+        require(path.exists(), f"{path} does not exist. Give work directories, or a folder that holds some.")
+        own = list(_find(path, _LEVELS))
+        require(own, f"There is no run in {path}. Give work directories, or a folder that holds some.")
+        found += own
+    named = {entry.workdir.resolve(): entry for entry in found if isinstance(entry, Entry)}
+    loose = {path.resolve(): path for path in found if isinstance(path, Path) and path.resolve() not in named}
+    read = cache(read_run)
+    entries = {entry.workdir: entry for entry in _describe([read(path) for path in loose.values()])}
+    grid: Grid = {}
+    for item in found:
+        entry = named.pop(item.workdir.resolve(), None) if isinstance(item, Entry) else entries.pop(item, None)
+        if entry:
+            row = f"{entry.row} ({entry.workdir.parent})" if entry.data in grid.get(entry.row, {}) else entry.row
+            row = f"{entry.row} ({entry.workdir})" if entry.data in grid.get(row, {}) else row
+            has_started = (entry.workdir / "config.json").exists()
+            grid.setdefault(row, {})[entry.data] = read(entry.workdir) if has_started else None
+    return grid
+
+
+def method_settings(run: Run) -> dict[str, Any]:
+    return {key: value for key, value in run.settings.items() if key not in _DATA_KEYS}
+
+
+def _find(path: Path, levels: int) -> Iterator[Entry | Path]:
+    if path.name.endswith(SUFFIX):
+        yield from read_manifest(path)
+    elif (path / "config.json").exists():
+        # A model's folder has a config.json too.
+        if log_paths(path) or (path / ".locks").is_dir():
+            yield path
+    elif path.is_dir() and levels and os.access(path, os.R_OK):
+        for child in sorted(path.iterdir()):
+            yield from _find(child, levels - 1)
+
+
+def _describe(runs: list[Run]) -> Iterator[Entry]:
+    """A row is named after its method, and the settings in which it differs from the others."""
+    values: dict[tuple[str, str], set[str]] = {}
+
+    def rivals(run: Run, key: str) -> set[str]:
+        return values.setdefault((run.settings["method.name"] if key.startswith("method.") else "", key), set())
+
+    for run in runs:
+        for key, value in method_settings(run).items():
+            rivals(run, key).add(json.dumps(value))
+    for run, data in zip(runs, _data_names(runs), strict=True):
+        differing = (item for item in method_settings(run).items() if len(rivals(run, item[0])) > 1)
+        parts = [run.settings["method.name"], *(f"{key.removeprefix('method.')}={value}" for key, value in differing)]
+        yield Entry(", ".join(parts), data, run.directory)
+
+
+def _data_names(runs: list[Run]) -> list[str]:
+    """Copies of a data set that differ get a column each."""
+    names = []
+    for run in runs:
+        name, root = run.settings["data.name"], run.settings["data.root"]
+        names.append(
+            (Path(root).name if name in ("folder", "csv", "json") else name, run.inputs["data"]["fingerprint"])
+        )
+    copies = {name: list(dict.fromkeys(mark for other, mark in names if other == name)) for name, _ in names}
+    return [f"{name} (copy {copies[name].index(mark) + 1})" if copies[name][1:] else name for name, mark in names]

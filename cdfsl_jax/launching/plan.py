@@ -1,0 +1,108 @@
+"""The commands that a campaign still needs, and what must be in place before they start."""
+
+import logging
+import sys
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from cdfsl_jax.analysis.report.manifest import SUFFIX, write_manifest
+from cdfsl_jax.data.episodes import usable_classes
+from cdfsl_jax.data.sources import load_dataset
+from cdfsl_jax.engine.episode_log import read_episodes
+from cdfsl_jax.engine.experiment import Experiment
+from cdfsl_jax.engine.pretraining.classes import divide_classes
+from cdfsl_jax.engine.pretraining.settings import Pretraining
+from cdfsl_jax.engine.pretraining.store import is_finished
+from cdfsl_jax.engine.workdir import Shard, Workdir, read_results
+from cdfsl_jax.launching.jobs import Campaign, Job
+from cdfsl_jax.models.loading import ModelConfig, load_backbone, names_architecture
+from cdfsl_jax.models.pretrained import model_folder
+
+Command = list[str]
+
+_REPORTS = {"html": ".html", "markdown": ".md", "latex": ".tex", "csv": ".csv"}
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Task:
+    job: Job
+    shard: Shard
+
+    @property
+    def command(self) -> Command:
+        shard = [f"--shard={self.shard.index}/{self.shard.count}"] * (self.shard.count > 1)
+        return [sys.executable, "-m", "cdfsl_jax.main", *self.job.arguments, *shard]
+
+
+@dataclass(frozen=True)
+class Plan:
+    campaign: Campaign
+    pretraining: list[Task]
+    after_pretraining: list[Task]
+    independent: list[Task]
+
+    @property
+    def tasks(self) -> list[Task]:
+        return [*self.pretraining, *self.independent, *self.after_pretraining]
+
+    @property
+    def reports(self) -> list[Command]:
+        commands = []
+        for manifest in self.campaign.manifests:
+            files = (f"--{name}={str(manifest).removesuffix(SUFFIX)}{suffix}" for name, suffix in _REPORTS.items())
+            commands.append([sys.executable, "-m", "cdfsl_jax.cli", "report", str(manifest), *files])
+        return commands
+
+
+def plan_missing(campaign: Campaign, shards: int) -> Plan:
+    """Refuses a work directory that holds a run with other settings. Writes nothing."""
+    plan = Plan(campaign, [], [], [])
+    for job in campaign.jobs:
+        if isinstance(settings := job.description, Pretraining):
+            count = settings.training.models
+            models = [i for i in range(count) if not is_finished(model_folder(job.workdir, i), settings)]
+            plan.pretraining.extend(Task(job, Shard(index, count)) for index in models)
+    for job in campaign.jobs:
+        if isinstance(experiment := job.description, Experiment):
+            waits = any(_is_made_by(plan.pretraining, model) for model in experiment.models())
+            tasks = [Task(job, shard) for shard in _missing_shards(experiment, job.workdir, shards)]
+            (plan.after_pretraining if waits else plan.independent).extend(tasks)
+    return plan
+
+
+def prepare(plan: Plan) -> None:
+    """Checks every data set and fetches every model once, so that the jobs need no network. Writes the manifests."""
+    descriptions = [task.job.description for task in plan.tasks]
+    sources = {(one.data, replace(one.episodes, count=1), isinstance(one, Pretraining)): None for one in descriptions}
+    for data, episodes, is_source in sources:
+        logger.info("Checking %s ...", data.root or data.name)
+        if is_source:
+            divide_classes(data, episodes)
+        else:
+            usable_classes(load_dataset(data), episodes)
+    models = [model for one in descriptions for model in (one.models() if isinstance(one, Experiment) else [one.model])]
+    for model in dict.fromkeys(models):
+        if not (_is_made_by(plan.pretraining, model) or names_architecture(model.name)):
+            logger.info("Fetching %s ...", model.name)
+            backbone = load_backbone(model)
+            backbone.fingerprint()
+            if backbone.text:
+                backbone.text.tokenize(["a photo"])
+    plan.campaign.workdir.mkdir(parents=True, exist_ok=True)
+    for path, entries in plan.campaign.manifests.items():
+        write_manifest(path, entries)
+
+
+def _is_made_by(pretraining: list[Task], model: ModelConfig) -> bool:
+    return any(Path(model.name).is_relative_to(task.job.workdir) for task in pretraining)
+
+
+def _missing_shards(experiment: Experiment, workdir: Path, shards: int) -> list[Shard]:
+    Workdir(workdir, experiment).stored_config({})
+    count, finished = experiment.episodes.count, {record["episode"] for record in read_episodes(workdir)}
+    missing = [Shard(i, shards) for i in range(shards) if not finished.issuperset(Shard(i, shards).of(count))]
+    results = read_results(workdir) or {}
+    # A job that was killed after its last episode has yet to write the summary.
+    return missing or [Shard(0, shards)] * (not results.get("complete") or results.get("episodes") != count)

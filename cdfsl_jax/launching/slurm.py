@@ -1,0 +1,117 @@
+"""Submits a plan as Slurm job arrays: the pre-training, the runs, and the report last."""
+
+import hashlib
+import os
+import shlex
+import shutil
+import subprocess
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from cdfsl_jax.errors import InputError, abridge, require
+from cdfsl_jax.launching.plan import Plan, Task
+from cdfsl_jax.launching.scripts import preamble
+
+_ARRAY_SIZE = 1000  # Slurm's default limit.
+
+
+class Submission(NamedTuple):
+    name: str
+    options: list[str]
+    script: str
+    needs: str = ""
+    """The kind of dependency."""
+    after: tuple[str, ...] = ()
+    """Names of earlier submissions."""
+
+
+@dataclass(frozen=True)
+class Slurm:
+    plan: Plan
+    options: list[str]
+    """More options for sbatch, such as the partition."""
+    report_options: list[str]
+    at_once: int = 0
+
+    def describe(self) -> str:
+        ids = {one.name: f"JOB_ID_OF_{one.name}" for one in self._submissions()}
+        lines = []
+        for one in self._submissions():
+            end = f"END_{_mark(one.script)}"  # No path in the script can hold this line.
+            lines += [f"# {one.name}", f"{shlex.join(self._sbatch(one, ids))} <<'{end}'", one.script + end]
+        return "\n".join(lines)
+
+    def check(self) -> None:
+        require(shutil.which("sbatch"), "There is no sbatch on this machine. Launch on a login node, or add --dry_run.")
+        queued = _output_of(["squeue", "--me", "--noheader", f"--name={self._job_name}", "--format=%F"]).split()
+        require(
+            not queued,
+            f"Jobs for {self.plan.campaign.workdir} are still in the queue ({abridge(sorted(set(queued)))}). "
+            f"Wait for them, run scancel --name={self._job_name}, or choose another --workdir.",
+        )
+
+    def launch(self) -> None:
+        self._logs.mkdir(exist_ok=True)
+        ids: dict[str, str] = {}
+        for one in self._submissions():
+            try:
+                ids[one.name] = _output_of(self._sbatch(one, ids), one.script).strip().partition(";")[0]
+            except InputError:
+                if ids:  # Half a launch would block the corrected one.
+                    _output_of(["scancel", *ids.values()])
+                raise
+            print(f"Submitted {one.name} as job {ids[one.name]}.")
+        print(f"Logs go to {self._logs}, and the tables to {self.plan.campaign.workdir}.")
+
+    @property
+    def _job_name(self) -> str:
+        return f"cdfsl-{_mark(str(self.plan.campaign.workdir))}"
+
+    @property
+    def _logs(self) -> Path:
+        return self.plan.campaign.workdir / "slurm_logs"
+
+    def _submissions(self) -> list[Submission]:
+        pretraining = list(self._arrays("pretraining", self.plan.pretraining))
+        waiting = self._arrays("runs_after_pretraining", self.plan.after_pretraining)
+        earlier = [*pretraining, *self._arrays("runs", self.plan.independent)]
+        earlier += [one._replace(needs="afterok", after=tuple(one.name for one in pretraining)) for one in waiting]
+        script = "\n".join([*_script_start(), *map(shlex.join, self.plan.reports), ""])
+        options = ["--output=report-%j.log", *self.report_options]
+        return [*earlier, Submission("report", options, script, "afterany", tuple(one.name for one in earlier))]
+
+    def _arrays(self, name: str, tasks: list[Task]) -> Iterator[Submission]:
+        for first in range(0, len(tasks), _ARRAY_SIZE):
+            own = tasks[first : first + _ARRAY_SIZE]
+            # With exec, Slurm's SIGTERM reaches Python itself.
+            cases = [f"  {number}) exec {shlex.join(task.command)} ;;" for number, task in enumerate(own)]
+            script = "\n".join([*_script_start(), 'case "$SLURM_ARRAY_TASK_ID" in', *cases, "esac", ""])
+            array = f"--array=0-{len(own) - 1}" + (f"%{self.at_once}" if self.at_once else "")
+            options = [array, f"--output={name}-%A_%a.log", *self.options]
+            yield Submission(f"{name}_{first // _ARRAY_SIZE + 1}" if first else name, options, script)
+
+    def _sbatch(self, one: Submission, ids: dict[str, str]) -> list[str]:
+        # Logs are named relative to --chdir, because Slurm reads a % in --output as a pattern.
+        command = ["sbatch", "--parsable", f"--job-name={self._job_name}", f"--chdir={self._logs}"]
+        command += ["--requeue", "--open-mode=append"]
+        if one.after:
+            command += [f"--dependency={':'.join([one.needs, *map(ids.__getitem__, one.after)])}"]
+            command += ["--kill-on-invalid-dep=yes"]
+        return [*command, *one.options]
+
+
+def _mark(text: str) -> str:
+    return hashlib.sha256(os.fsencode(text)).hexdigest()[:8]
+
+
+def _script_start() -> list[str]:
+    return ["#!/bin/bash", *preamble(), "export HF_HUB_OFFLINE=1"]
+
+
+def _output_of(command: list[str], text: str = "") -> str:
+    done = subprocess.run(command, input=text, capture_output=True, text=True, errors="surrogateescape", check=False)
+    reason = " ".join(done.stderr.split())[:300]
+    require(done.returncode == 0, f"{command[0]} failed ({reason}). Check --sbatch, and that Slurm is up.")
+    return done.stdout

@@ -1,0 +1,12 @@
+"""Runs a sweep on the workers of a TPU VM. It has not run on a TPU.
+
+    python launch/tpu.py configs/sweeps/tir_table5.py --data=PATH/TO/DATA --tpu=NAME --gcloud=--zone=ZONE
+
+It is the same as `cdfsl launch tpu`. Add --help for the flags.
+"""
+
+from cdfsl_jax import command_line
+from cdfsl_jax.commands import launch
+
+if __name__ == "__main__":
+    command_line.exit_after(lambda argv: launch.run(["tpu", *argv]))
