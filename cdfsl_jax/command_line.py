@@ -81,7 +81,7 @@ def config_flags(values: flags.FlagValues) -> list[str]:
 
 def start_up_quickly() -> None:
     """Settings of the whole process, which a command may change and a library may not."""
-    if jax.config.jax_compilation_cache_dir is None:
+    if jax.config.values["jax_compilation_cache_dir"] is None:
         jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "compiled"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
     jax.config.update("jax_traceback_in_locations_limit", 0)  # Only profiles of a compiled program show these.

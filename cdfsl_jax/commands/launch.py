@@ -66,7 +66,7 @@ def run(argv: Sequence[str]) -> None:
             require(other == target or not values[name].present, f"--{name} is for the {other} launcher only.")
 
     def settings(prefix: str) -> dict[str, str]:
-        return {key.removeprefix(prefix): values[key].value for key in sorted(keys) if key.startswith(prefix)}
+        return {key.removeprefix(prefix): getattr(values, key) for key in sorted(keys) if key.startswith(prefix)}
 
     workdir, data = (Path(text).expanduser().resolve() for text in (values.workdir, values.data))
     require(data.is_dir(), f"--data={values.data} is not a folder. Name the one that holds the data sets' folders.")

@@ -32,7 +32,7 @@ def run(argv: Sequence[str]) -> None:
         print(__doc__)
         return
     require(paths, "Give one or more work directories, as in: cdfsl report runs/baseline runs/tir")
-    files = {name: Path(values[name].value).expanduser() for name in _FORMATS if values[name].value}
+    files = {name: Path(text).expanduser() for name in _FORMATS if (text := getattr(values, name))}
     for name, file in files.items():
         require(
             file.parent.is_dir() and not file.is_dir() and file.suffix not in (".json", ".jsonl"),

@@ -5,7 +5,7 @@ import shlex
 import subprocess
 
 from cdfsl_jax.errors import counted, require
-from cdfsl_jax.launching.plan import Command, Plan
+from cdfsl_jax.launching.plan import Command, Plan, Task
 
 logger = logging.getLogger(__name__)
 
@@ -22,7 +22,8 @@ class Local:
 
     def launch(self) -> None:
         """A task that fails holds up only those that need it."""
-        plan, failed = self._plan, []
+        plan = self._plan
+        failed: list[Task] = []
         for number, task in enumerate(plan.tasks, 1):
             if task in plan.after_pretraining and any(other in plan.pretraining for other in failed):
                 continue

@@ -35,6 +35,9 @@ class Slurm:
     report_options: list[str]
     at_once: int = 0
 
+    def __post_init__(self) -> None:
+        require("\\" not in str(self._logs), "Slurm cannot write logs under a path with a \\. Choose another --workdir.")
+
     def describe(self) -> str:
         ids = {one.name: f"JOB_ID_OF_{one.name}" for one in self._submissions()}
         lines = []
@@ -79,7 +82,7 @@ class Slurm:
         earlier = [*pretraining, *self._arrays("runs", self.plan.independent)]
         earlier += [one._replace(needs="afterok", after=tuple(one.name for one in pretraining)) for one in waiting]
         script = "\n".join([*_script_start(), *map(shlex.join, self.plan.reports), ""])
-        options = ["--output=report-%j.log", *self.report_options]
+        options = [self._output("report-%j.log"), *self.report_options]
         return [*earlier, Submission("report", options, script, "afterany", tuple(one.name for one in earlier))]
 
     def _arrays(self, name: str, tasks: list[Task]) -> Iterator[Submission]:
@@ -89,13 +92,15 @@ class Slurm:
             cases = [f"  {number}) exec {shlex.join(task.command)} ;;" for number, task in enumerate(own)]
             script = "\n".join([*_script_start(), 'case "$SLURM_ARRAY_TASK_ID" in', *cases, "esac", ""])
             array = f"--array=0-{len(own) - 1}" + (f"%{self.at_once}" if self.at_once else "")
-            options = [array, f"--output={name}-%A_%a.log", *self.options]
+            options = [array, self._output(f"{name}-%A_%a.log"), *self.options]
             yield Submission(f"{name}_{first // _ARRAY_SIZE + 1}" if first else name, options, script)
 
+    def _output(self, pattern: str) -> str:
+        """Slurm reads a % anywhere in the path as the start of a pattern."""
+        return f"--output={str(self._logs).replace('%', '%%')}/{pattern}"
+
     def _sbatch(self, one: Submission, ids: dict[str, str]) -> list[str]:
-        # Logs are named relative to --chdir, because Slurm reads a % in --output as a pattern.
-        command = ["sbatch", "--parsable", f"--job-name={self._job_name}", f"--chdir={self._logs}"]
-        command += ["--requeue", "--open-mode=append"]
+        command = ["sbatch", "--parsable", f"--job-name={self._job_name}", "--requeue", "--open-mode=append"]
         if one.after:
             command += [f"--dependency={':'.join([one.needs, *map(ids.__getitem__, one.after)])}"]
             command += ["--kill-on-invalid-dep=yes"]

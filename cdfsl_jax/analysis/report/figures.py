@@ -33,7 +33,8 @@ def draw_accuracies(report: Report) -> bytes:
                 if cell.reported:
                     (handles["reported by the paper"],) = axes.plot(cell.reported.mean, place, "x", color="C3")
             axes.set_ylim(len(labels) - 0.5, -0.7)
-            axes.set_yticks(*((range(len(labels)), labels) if column % across == 0 else ([],)))
+            axes.set_yticks(range(len(labels)), labels)
+            axes.tick_params(left=False, labelleft=column % across == 0)
             axes.hlines(range(len(labels)), 0, 1, "0.92", transform=axes.get_yaxis_transform(), zorder=0)
         figure.legend(handles.values(), handles, loc="outside lower center", ncols=2, frameon=False)
     return svg.getvalue()
