@@ -22,8 +22,8 @@ def test_a_wheel_holds_the_configs_and_runs_without_the_checkout(tmp_path):
     (wheel,) = tmp_path.glob("*.whl")
     with zipfile.ZipFile(wheel) as archive:
         archive.extractall(tmp_path / "site")
-    shipped = {path.name for path in (tmp_path / "site/cdfsl_jax/configs").glob("*.py")}
-    assert shipped == {path.name for path in (REPOSITORY / "configs").glob("*.py")}
+    shipped = {path.name for path in (tmp_path / "site/cdfsl_jax/configs").rglob("*.py")}
+    assert shipped == {path.name for path in (REPOSITORY / "configs").rglob("*.py")}
 
     where = {"cwd": tmp_path, "PYTHONPATH": str(tmp_path / "site")}
     assert str(tmp_path) in succeed(sys.executable, "-c", "import cdfsl_jax; print(cdfsl_jax.__file__)", **where).stdout
@@ -32,3 +32,4 @@ def test_a_wheel_holds_the_configs_and_runs_without_the_checkout(tmp_path):
     )
     (results,) = tmp_path.glob("runs/*/results.json")
     assert json.loads(results.read_text())["accuracy"] > 50
+    assert "digits" in succeed(sys.executable, "-m", "cdfsl_jax.cli", "report", "runs", **where).stdout

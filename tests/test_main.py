@@ -1,21 +1,11 @@
 import json
-import signal
-import subprocess
-import time
 
 import pytest
 
 from cdfsl_jax import InputError
 from cdfsl_jax.config import load_config, to_experiment
 from cdfsl_jax.main import main
-from tests.helpers import MAIN, REPOSITORY, command, small_flags
-
-PLUGIN_CONFIG = """
-from cdfsl_jax.config import defaults
-
-def get_config():
-    return defaults("tests.plugin:MeanColour")
-"""
+from tests.helpers import MAIN, command, episodes_in, small_flags
 
 
 def test_the_paper_preset_is_the_released_recipe():
@@ -116,23 +106,16 @@ def test_an_error_is_one_line_and_a_failure_status():
     assert refused.stderr == "Error: No config was given. Add --config=configs/tir.py for the demo.\n"
 
 
-def test_a_killed_run_resumes(models, colours, tmp_path):
-    (tmp_path / "config.py").write_text(PLUGIN_CONFIG)
-    log = tmp_path / "run/episodes.jsonl"
-    arguments = [*MAIN, f"--config={tmp_path / 'config.py'}", f"--workdir={log.parent}"]
-    arguments += [*small_flags(models["clip"], colours, count=150), "--config.data.name=tests.plugin:slow_folder"]
-    kept = b""
-    for stop, status in ((signal.SIGKILL, -9), (signal.SIGTERM, 143)):
-        with subprocess.Popen(arguments, cwd=REPOSITORY) as process:
-            while process.poll() is None and (not log.exists() or log.read_bytes().count(b"\n") <= kept.count(b"\n")):
-                time.sleep(0.01)
-            process.send_signal(stop)
-        assert process.returncode == status
-        assert log.read_bytes().startswith(kept)
-        kept = log.read_bytes().rpartition(b"\n")[0] + b"\n"
-    assert json.loads((log.parent / "results.json").read_text())["episodes"] == kept.count(b"\n") < 150
-
-    resumed = command(arguments, REPOSITORY)
-    assert resumed.returncode == 0, resumed.stderr
-    assert log.read_bytes().startswith(kept)
-    assert [json.loads(line)["episode"] for line in log.read_text().splitlines()] == list(range(150))
+def test_compiled_programs_are_kept_and_a_damaged_one_is_compiled_again(models, colours, tmp_path, monkeypatch):
+    monkeypatch.delenv("JAX_COMPILATION_CACHE_DIR")
+    arguments = [*MAIN, "--config=configs/tir.py", *small_flags(models["clip"], colours), "--config.method.sink=none"]
+    arguments += ["--config.method.steps=1", "--config.method.lora.vision_blocks=3"]
+    for name in ("first", "second"):
+        finished = command([*arguments, f"--workdir={tmp_path / name}"], CDFSL_CACHE=str(tmp_path))
+        assert finished.returncode == 0, finished.stderr
+        programs = list((tmp_path / "compiled").iterdir())
+        assert programs
+        for path in programs:
+            path.write_bytes(path.read_bytes()[:-20])
+    first, second = (episodes_in(tmp_path / name)[1]["probabilities"] for name in ("first", "second"))
+    assert first == second

@@ -49,8 +49,8 @@ def run(argv: Sequence[str]) -> None:
     flags.DEFINE_string("workdir", "runs/sweeps", "", flag_values=values)
     flags.DEFINE_bool("dry_run", False, "", flag_values=values)
     flags.DEFINE_alias("dry-run", "dry_run", flag_values=values)
-    flags.DEFINE_integer("shards", 1, "", lower_bound=1, upper_bound=_MAX_SHARDS, flag_values=values)
-    flags.DEFINE_integer("at_once", 0, "", lower_bound=0, flag_values=values)
+    flags.DEFINE_integer("shards", 1, "", flag_values=values)
+    flags.DEFINE_integer("at_once", 0, "", flag_values=values)
     keys = {word[2:].partition("=")[0] for word in argv if word.startswith(("--config.", "--pretrain."))}
     for key in keys:
         flags.DEFINE_string(key, "", "", flag_values=values)
@@ -59,6 +59,8 @@ def run(argv: Sequence[str]) -> None:
         print(__doc__)
         return
     require(len(arguments) >= 2, "Say where and what, as in: cdfsl launch local configs/sweeps/tir_table5.py")
+    require(1 <= values.shards <= _MAX_SHARDS, f"--shards must be from 1 to {_MAX_SHARDS}.")
+    require(values.at_once >= 0, "--at_once must be 1 or more, or 0 for no limit.")
     target, *sweeps = arguments
     require_choice("The launcher", target, _OWN_FLAGS)
     for other, names in _OWN_FLAGS.items():

@@ -36,7 +36,9 @@ class Slurm:
     at_once: int = 0
 
     def __post_init__(self) -> None:
-        require("\\" not in str(self._logs), "Slurm cannot write logs under a path with a \\. Choose another --workdir.")
+        require(
+            "\\" not in str(self._logs), "Slurm cannot write logs under a path with a \\. Choose another --workdir."
+        )
 
     def describe(self) -> str:
         ids = {one.name: f"JOB_ID_OF_{one.name}" for one in self._submissions()}

@@ -35,6 +35,12 @@ def test_awcol_is_compared_with_its_own_paper_and_so_is_its_pre_training():
     }
 
 
+def test_prototypes_on_our_pre_training_are_a_row_of_awcols_table():
+    source = load_config("configs/pretrain.py").to_dict() | {"steps": 40_000, "images": 38_400}
+    experiment = to_experiment(load_config("configs/protonet.py:resnet10"))
+    assert differences(experiment, weights={"name": "a", "pretraining": source}) == {}
+
+
 def test_every_change_is_named():
     paper = cdfsl.Experiment()
     changed = replace(paper, method=cdfsl.Finetune(sink="none", lora=cdfsl.LoraConfig(rank=2)))

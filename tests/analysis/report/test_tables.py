@@ -1,0 +1,161 @@
+import csv
+import json
+import shutil
+
+import numpy as np
+import pytest
+from scipy import stats
+
+import cdfsl_jax as cdfsl
+from cdfsl_jax.analysis.report.runs import read_run
+from cdfsl_jax.commands import report
+from tests.analysis.report.made_up import write_run
+from tests.helpers import small_experiment
+from tests.plugin import MeanColour
+
+BASELINE = {"method.sink": "none"}
+RIGHT = np.random.default_rng(0).integers(5, 21, (4, 12)).tolist()
+
+
+@pytest.fixture
+def runs(tmp_path):
+    """Two methods by two data sets."""
+    for place, (sink, data) in enumerate((sink, data) for sink in ("none", "tir") for data in ("eurosat", "isic")):
+        write_run(tmp_path / "runs" / sink / data, RIGHT[place], settings={"method.sink": sink, "data.name": data})
+    return tmp_path / "runs"
+
+
+@pytest.fixture
+def cells(tmp_path):
+    def cells(*arguments):
+        report.run([*map(str, arguments), f"--csv={tmp_path / 'table.csv'}"])
+        with (tmp_path / "table.csv").open(newline="") as file:
+            return list(csv.DictReader(file))
+
+    return cells
+
+
+def numbers(cell, *names):
+    return pytest.approx([float(cell[name]) for name in names], abs=1e-4)
+
+
+def test_intervals_averages_and_paired_differences(runs, cells):
+    percent = 5 * np.array(RIGHT)
+    _, _, _, eurosat, isic, average = cells(runs)
+    intervals = 1.96 * stats.sem(percent, axis=1, ddof=0)
+    assert numbers(isic, "accuracy", "ci95") == [percent[3].mean(), intervals[3]]
+    assert numbers(average, "accuracy", "ci95") == [percent[2:].mean(), np.linalg.norm(intervals[2:]) / 2]
+    low, high = stats.ttest_rel(percent[2], percent[0]).confidence_interval()
+    assert numbers(eurosat, "difference", "difference_ci95") == [(high + low) / 2, (high - low) / 2]
+    assert (eurosat["baseline"], eurosat["paired_episodes"]) == ("finetune, sink=none", "12")
+    turned = cells(runs, f"--baseline={runs / 'tir/isic'}")
+    assert numbers(turned[0], "difference") == [-(high + low) / 2]
+    assert not turned[3]["difference"]
+
+
+def test_a_real_run_has_the_figures_of_its_results(models, colours, tmp_path, cells, capsys):
+    results = cdfsl.run(small_experiment(MeanColour(), models["clip"], colours, count=5), tmp_path / "run")
+    (cell,) = cells(tmp_path / "run")
+    assert numbers(cell, "accuracy", "ci95") == [results["accuracy"], results["ci95"]]
+    assert cell["data"] == colours.name
+    assert "episodes.way" in cell["differs_in"]
+    assert f"± {results['ci95']:.2f}†" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("change", [{"episodes": "other"}, {"classes": ("a", "b", "c", "d", "e")}])
+def test_runs_on_different_episodes_are_not_paired(tmp_path, cells, capsys, change):
+    first, second = (
+        write_run(tmp_path / "a", RIGHT[0], settings=BASELINE),
+        write_run(tmp_path / "b", RIGHT[1], **change),
+    )
+    assert not cells(first, second)[1]["difference"]
+    assert "not paired with finetune, sink=none: the runs ran on different episodes" in capsys.readouterr().out
+
+
+def test_an_incomplete_run_is_marked_and_paired_on_what_it_has(runs, cells, capsys):
+    log = runs / "tir/isic/episodes.jsonl"
+    lines = log.read_text().splitlines(keepends=True)
+    log.write_text("".join(lines[:7]) + lines[7][:30])
+    (log.parent / "episodes-0-of-2.jsonl").write_text("".join(lines[:6:2]))
+    *_, eurosat, isic, average = cells(runs)
+    assert [cell["complete"] for cell in (eurosat, isic, average)] == ["True", "False", "False"]
+    assert numbers(isic, "accuracy", "paired_episodes") == [5 * np.mean(RIGHT[3][:7]), 7]
+    assert "* finetune, sink=tir is incomplete: isic has 7 of 12 episodes" in capsys.readouterr().out
+
+
+def test_a_row_that_lacks_a_data_set_has_no_average(runs, cells):
+    shutil.rmtree(runs / "tir/isic")
+    assert [bool(cell["accuracy"]) for cell in cells(runs)] == [True] * 4 + [False] * 2
+
+
+def test_copies_of_a_data_set_and_repeats_of_a_run_stay_apart(tmp_path, cells):
+    for name, fingerprint in (("a", "whole"), ("b", "sample"), ("c", "whole")):
+        write_run(tmp_path / name, RIGHT[ord(name) % 4], data={"fingerprint": fingerprint, "warnings": []})
+    measured = [(cell["data"], cell["workdir"][-1]) for cell in cells(tmp_path, tmp_path / "a") if cell["workdir"]]
+    assert measured == [("eurosat (copy 1)", "a"), ("eurosat (copy 2)", "b"), ("eurosat (copy 1)", "c")]
+
+
+def test_the_papers_figures_stand_beside_ours_and_other_protocols_are_flagged(tmp_path, cells, capsys):
+    def differing(*keys):
+        return [{"key": key, "run": 0, "paper": 1} for key in keys]
+
+    write_run(tmp_path / "a", RIGHT[0], settings=BASELINE, protocol_differences=differing("method.sink"))
+    write_run(tmp_path / "b", RIGHT[1], protocol_differences=differing("data (images)"))
+    write_run(tmp_path / "c", RIGHT[2], "awcol.py:paper", paper="AWCoL", transductive=True)
+    write_run(tmp_path / "d", RIGHT[3], settings={"method.tir.target": "attention"})
+    shown = [(cell["reported"], cell["differs_in"], cell["transductive"]) for cell in cells(tmp_path)]
+    assert shown == [
+        ("92.52", "", "False"),
+        ("93.49", "data (images)", "False"),
+        ("96.76", "", "True"),
+        ("", "", "False"),
+    ]
+    output = capsys.readouterr().out
+    assert "reported in AWCoL's poster" in output
+    assert "96.76 ± 0.27" in output
+    assert "(transductive)" in output
+
+
+def test_curves_and_confusions(tmp_path):
+    run = read_run(write_run(tmp_path / "run", [20, 18, 19]))
+    np.testing.assert_allclose(run.curves["losses"], [1.6, 0.8, 0.1])
+    assert {pair: n for pair, n in run.confusion.items() if len(set(pair)) > 1} == {
+        ("river", "sea"): 1,
+        ("sea", "crop"): 2,
+    }
+
+
+def test_names_stay_text_in_every_format(runs, tmp_path, cells, capsys):
+    name = "=1+1 | <b>_x_</b> & 5% \\input{a}\n\x1b[2J"
+    entries = [{"row": name, "data": data, "workdir": f"tir/{data}"} for data in ("eurosat", "later")]
+    (runs / "mine.sweep.json").write_text(json.dumps({"format": 1, "runs": entries}))
+    first, *_ = cells(runs / "mine.sweep.json", f"--markdown={tmp_path / 'a.md'}", f"--latex={tmp_path / 'a.tex'}")
+    assert first["method"].startswith("'=1+1")
+    output = capsys.readouterr().out
+    assert "\x1b" not in output
+    assert "later has not begun" in output
+    assert r"| =1+1 \| \<b\>\_x\_\</b\> \& 5% \\input{a}\\n\\x1b\[2J | " in (tmp_path / "a.md").read_text()
+    assert r" \& 5\% \textbackslash{}input\{a\}\textbackslash{}n" in (tmp_path / "a.tex").read_text()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("", "Give one or more work directories"),
+        ("absent", "absent does not exist"),
+        ("empty", "There is no run in empty"),
+        ("runs --baseline=finetune", "--baseline cannot be 'finetune'"),
+        ("runs --html=absent/page.html", "a folder that exists"),
+        ("runs --csv=runs/tir/isic/episodes.jsonl", "none of a run's own"),
+        ("runs --csv=a --html=a", "the same file"),
+        ("new.sweep.json", "newer cdfsl_jax"),
+        ("cut.sweep.json", "is damaged"),
+    ],
+)
+def test_bad_input(runs, monkeypatch, arguments, message):
+    monkeypatch.chdir(runs.parent)
+    (runs.parent / "empty").mkdir()
+    (runs.parent / "new.sweep.json").write_text('{"format": 2}')
+    (runs.parent / "cut.sweep.json").write_text('{"format": 1, "ru')
+    with pytest.raises(cdfsl.InputError, match=message):
+        report.run(arguments.split())

@@ -1,0 +1,101 @@
+"""Every shipped config, preset and sweep."""
+
+import csv
+import json
+import re
+
+import jax
+import pytest
+
+import cdfsl_jax as cdfsl
+from cdfsl_jax.analysis.report.published import find_published
+from cdfsl_jax.analysis.report.runs import Run
+from cdfsl_jax.config import SHIPPED_CONFIGS, load_config
+from cdfsl_jax.data.benchmarks import BENCHMARKS
+from cdfsl_jax.engine.experiment import deciding_settings
+from cdfsl_jax.engine.protocol import paper_of
+from cdfsl_jax.launching.jobs import Request, plan_campaign
+from cdfsl_jax.main import main
+from tests import tiny_models
+
+SWEEPS = sorted(path.name for path in (SHIPPED_CONFIGS / "sweeps").glob("*.py"))
+# The tiny models have four blocks.
+TINY = {"episodes.count": 1, "episodes.query": 2, "method.steps": 2, "method.turn": 1, "method.tir.blocks": "1,3"}
+TINY |= {"method.lora.vision_blocks": "2-3", "method.maple.depth": 2, "method.test_time_registers.blocks": "0-1"}
+TINY |= {"model.image_size": tiny_models.SIZE, "partner.image_size": tiny_models.SIZE, "data.name": "folder"}
+TINY |= {"training.validation_episodes": 1}
+
+
+def presets_of(name):
+    """From the refusal of an unknown one, so that a new preset cannot be left out."""
+    with pytest.raises(cdfsl.InputError) as refusal:
+        load_config(f"{name}:?")
+    return [f"{name}:{preset}" for preset in re.findall(r"\w+", str(refusal.value).rpartition(":")[2])]
+
+
+PRESETS = [preset for path in sorted(SHIPPED_CONFIGS.glob("*.py")) for preset in presets_of(path.name)]
+
+
+@pytest.fixture(scope="module")
+def plan(tmp_path_factory):
+    data = tmp_path_factory.mktemp("data")
+    for name in BENCHMARKS:
+        (data / name).mkdir()
+    return lambda *sweeps: plan_campaign(list(sweeps), Request(data / "runs", data))
+
+
+@pytest.fixture
+def run_tiny(models, colours, tmp_path, capsys):
+    jax.config.update("jax_disable_most_optimizations", True)
+    stand_ins = {"clip": "clip", "siglip": "siglip", "dinov2": "dinov2", "PE-Core": "pe_core"}
+
+    def run_tiny(arguments):
+        main([*arguments, "--help"])
+        own = dict(re.findall(r"^--config\.([\w.]+)=(.*)$", capsys.readouterr().out, re.MULTILINE))
+        tiny = {key: value for key, value in TINY.items() if key in own} | {"data.root": colours}
+        for key, resnet in (("model.name", "first"), ("partner.name", "second")):
+            if own.get(key):
+                like = [models[family] for word, family in stand_ins.items() if word in own[key]]
+                tiny[key] = like[0] if like else f"tests.tiny_resnets:{resnet}"
+        if "training.models" in own:
+            tiny["episodes.way"] = 3
+        workdir = tmp_path / str(len(list(tmp_path.iterdir())))
+        main([*arguments, *(f"--config.{key}={value}" for key, value in tiny.items()), f"--workdir={workdir}"])
+        return (workdir / "model_1/1").is_dir() or json.loads((workdir / "results.json").read_text())["complete"]
+
+    return run_tiny
+
+
+def test_all_sweeps_build_and_can_share_a_work_directory(plan):
+    campaign = plan(*SWEEPS)
+    assert [len(entries) for entries in campaign.manifests.values()] == [56, 16, 32, 32, 24, 44]
+    assert len(campaign.jobs) == 1 + 204 - 8 - 8
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("config", PRESETS)
+def test_every_preset_runs(run_tiny, config):
+    assert run_tiny([f"--config={config}"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("sweep", SWEEPS)
+def test_every_row_of_a_sweep_runs(plan, run_tiny, sweep):
+    jobs = [job for job in plan(sweep).jobs if job.workdir.name == "eurosat"]
+    assert len(jobs) > 1
+    assert all(run_tiny(job.arguments) for job in jobs)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("sweep", [name for name in SWEEPS if "table" in name])
+def test_a_sweep_finds_every_figure_of_its_table(plan, assets, sweep):
+    source = f"TIR table {sweep[-4]}" if "tir" in sweep else "AWCoL poster"
+    with (assets / "spec/published.csv").open() as file:
+        rows = [row for row in csv.DictReader(file) if row["source"] == source]
+    rows = [row for row in rows if "tir" in sweep or row["method"] in ("ProtoNet", "AWCoL")]
+    found = set()
+    for experiment in (job.description for job in plan(sweep).jobs if job.workdir.name != "pretrain"):
+        paper = paper_of(experiment.method, {"weights": {"pretraining": {}}}).name
+        run = Run(None, deciding_settings(experiment.to_dict()), {"paper": paper}, 0, {}, {}, {})
+        found.add((experiment.data.name, find_published(run).accuracy))
+    assert found == {(row["dataset"], float(row["accuracy"])) for row in rows}
