@@ -7,6 +7,8 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
+import jax
+
 from cdfsl_jax.data.dataset import Dataset
 from cdfsl_jax.data.episodes import usable_classes
 from cdfsl_jax.data.sources import load_dataset
@@ -38,6 +40,7 @@ def run(
     """Runs the episodes that the work directory does not hold yet, and returns the content of its `results.json`.
 
     After `jax.distributed.initialize`, the processes divide the episodes, and each returns when its own are done.
+    At the end it calls `jax.clear_caches`, which frees its models.
 
     Raises:
         InputError: for bad settings, data or weights, or a loss that is not finite. Finished episodes are kept.
@@ -58,8 +61,12 @@ def run(
         logger.info("There are no episodes left to run.")
         with directory.claim(attempt.shard, inputs, environment=None):
             return attempt.update_results()
-    with experiment.model.precision():
-        return attempt.run_pending(remaining, progress)
+    try:
+        with experiment.model.precision():
+            return attempt.run_pending(remaining, progress)
+    finally:
+        # pmap's cache would keep the weights and the compiled programs for good, and some fifty runs crash a process.
+        jax.clear_caches()
 
 
 def _describe_weights(name: str, backbone: Backbone) -> dict[str, Any]:

@@ -1,3 +1,4 @@
+import gc
 from types import SimpleNamespace
 
 import jax
@@ -64,6 +65,16 @@ def test_a_chosen_batch_that_does_not_fit_is_named(room_for, models, colours, tm
     room_for(2)
     with pytest.raises(cdfsl.InputError, match="episodes_per_device below 4"):
         cdfsl.run(small_experiment(MeanColour(), models["clip"], colours, count=8, episodes_per_device=4), tmp_path)
+
+
+def test_a_run_leaves_nothing_on_the_devices(models, colours, tmp_path):
+    def arrays():
+        gc.collect()
+        return len(jax.live_arrays())
+
+    before = arrays()
+    cdfsl.run(small_experiment(cdfsl.ProtoNet(), models["dinov2"], colours), tmp_path)
+    assert arrays() <= before
 
 
 def test_a_real_allocation_that_fails_names_the_microbatch(models, colours, tmp_path):
