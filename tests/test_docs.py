@@ -11,6 +11,7 @@ from flax import traverse_util
 
 import cdfsl_jax as cdfsl
 from cdfsl_jax.config import load_config, to_experiment
+from cdfsl_jax.launching.jobs import Request, plan_campaign
 from tests.helpers import REPOSITORY, command, episodes_in, small_experiment
 
 
@@ -38,6 +39,11 @@ def test_the_example_intervention_runs_and_changes_the_predictions(models, colou
 
 def test_the_example_config_loads(tmp_path):
     assert to_experiment(load_config(example_on("docs/running.md", tmp_path))).method.adapters == "lora_vision"
+
+
+def test_the_example_sweep_builds(tmp_path):
+    jobs = plan_campaign([example_on("docs/reproduce.md", tmp_path)], Request(tmp_path)).jobs
+    assert [job.description.episodes.count for job in jobs] == [100] * 6
 
 
 def test_every_key_is_documented():
