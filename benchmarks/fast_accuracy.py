@@ -34,7 +34,8 @@ ABLATIONS = {
 
 def cached_features(method, dataset, sides):
     encoder = Encoder(method, plan_layout(cdfsl.ExecutionConfig(), 1, 224), sides)
-    return FeatureCache(encoder, dataset, "resize", sides).features([range(len(dataset.ids))])[0]
+    (rows,) = FeatureCache(encoder, dataset, "resize", sides).features([range(len(dataset.ids))])
+    return jax.tree.map(np.concatenate, rows)
 
 
 def encode(dataset, model, partner, large_partner):

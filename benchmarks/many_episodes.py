@@ -55,7 +55,7 @@ def multiply(workdir: Path, folder: Path) -> None:
 def main(flags: list[str], scratch: Path) -> None:
     print("| Method | Episodes | Seconds | Peak memory, GB |\n|---|---|---|---|")
     for name, (count, own) in WORK.items():
-        runs = {"first": count, "few": count, "many": 10 * count}
+        runs = {"first": count // 5, "few": count, "many": 10 * count}
         _, few, many = (
             measure("cdfsl_jax.main", *own, *flags, f"--config.episodes.count={n}", f"--workdir={scratch / name / run}")
             for run, n in runs.items()

@@ -17,9 +17,10 @@ from cdfsl_jax.data.views import AUGMENTED_VIEWS, augmented_views, view_at
 from cdfsl_jax.engine.encoder import Encoder
 from cdfsl_jax.engine.executor import episode_key
 from cdfsl_jax.engine.experiment import Experiment
-from cdfsl_jax.engine.layout import plan_layout, stack_filled
+from cdfsl_jax.engine.layout import plan_layout
 from cdfsl_jax.engine.prefetch import prefetch_batches
 from cdfsl_jax.engine.progress import progress_bar
+from cdfsl_jax.engine.stacking import stack_filled
 from cdfsl_jax.errors import InputError, require
 from cdfsl_jax.methods.method import Setting, Task
 from cdfsl_jax.models.backbone import Backbone

@@ -10,7 +10,8 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from cdfsl_jax.digests import digest
-from cdfsl_jax.engine.layout import Layout, stack_filled
+from cdfsl_jax.engine.layout import Layout
+from cdfsl_jax.engine.stacking import stack_filled
 from cdfsl_jax.methods.method import Method
 
 _AXIS = "images"

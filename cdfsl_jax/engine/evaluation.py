@@ -15,8 +15,9 @@ from cdfsl_jax.data.views import AUGMENTED_VIEWS
 from cdfsl_jax.engine.episode_log import Record
 from cdfsl_jax.engine.executor import EpisodeInput, Executor, Outcome
 from cdfsl_jax.engine.experiment import Experiment
-from cdfsl_jax.engine.feeding import Feeder
+from cdfsl_jax.engine.feeding import Batch, Feeder
 from cdfsl_jax.engine.layout import Layout, episodes_that_fit, frozen_episodes_that_fit, is_out_of_memory
+from cdfsl_jax.engine.prefetch import one_ahead
 from cdfsl_jax.engine.results import episode_record
 from cdfsl_jax.errors import InputError, require
 from cdfsl_jax.methods.method import Method
@@ -77,14 +78,17 @@ def automatic_episodes(
 def _run_batches(
     executor: Executor, feeder: Feeder, dataset: Dataset, numbers: Sequence[int], on_step: Callable[[int], object]
 ) -> Iterator[list[Record]]:
+    def launch(batch: Batch) -> tuple[list[Episode], Callable[[], list[Outcome]]]:
+        inputs = [EpisodeInput(episode.number, episode.classes, images) for episode, images in batch]
+        return [episode for episode, _ in batch], executor.launch(inputs, partial(on_step, len(batch)))
+
     started = time.perf_counter()
     with closing(feeder.batches(numbers, executor.layout.batch_size)) as batches:
-        for batch in batches:
-            episodes = [episode for episode, _ in batch]
-            inputs = [EpisodeInput(episode.number, episode.classes, images) for episode, images in batch]
-            outcomes = executor.run(inputs, partial(on_step, len(batch)))
+        # Without training, recording a batch takes as long as computing one, so the two overlap.
+        for episodes, finish in map(launch, batches) if executor.trains else one_ahead(map(launch, batches)):
+            outcomes = finish()
             ended = time.perf_counter()
-            seconds, started = (ended - started) / len(batch), ended
+            seconds, started = (ended - started) / len(episodes), ended
             faults = [_fault(episode, outcome) for episode, outcome in zip(episodes, outcomes, strict=True)]
             yield [
                 episode_record(dataset, episode, outcome, seconds)

@@ -11,7 +11,8 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from cdfsl_jax.data.episodes import EpisodeImages
-from cdfsl_jax.engine.layout import Layout, stack_filled
+from cdfsl_jax.engine.layout import Layout
+from cdfsl_jax.engine.stacking import stack_filled
 from cdfsl_jax.methods.method import Method, Step, Task
 from cdfsl_jax.methods.microbatch import map_chunks
 
@@ -42,12 +43,18 @@ class Outcome(NamedTuple):
     """[steps, queries], the classes that the method's `watch` gives."""
 
 
+def _by_episode(outcomes: Outcome, count: int) -> list[Outcome]:
+    flat = jax.tree.map(np.concatenate, jax.device_get(outcomes))
+    return [jax.tree.map(itemgetter(i), flat) for i in range(count)]
+
+
 class Executor:
     """Compiles each of the method's functions once, and runs batches of episodes through them."""
 
     def __init__(self, method: Method, layout: Layout, seed: int, is_encoded: bool = False) -> None:
         """With `is_encoded`, episodes arrive as the output of the method's `encode`."""
         self._method, self.layout, self._seed, self._is_encoded = method, layout, seed, is_encoded
+        self.trains = method.steps > 0
         self._mesh = Mesh(np.array(layout.devices), (_AXIS,))
         self._frozen = jax.device_put(method.frozen, NamedSharding(self._mesh, PartitionSpec()))
         self._class_inputs = jax.tree.map(np.asarray, method.class_inputs)
@@ -64,8 +71,12 @@ class Executor:
 
     def run(self, episodes: Sequence[EpisodeInput], on_step: Callable[[], object] = lambda: None) -> list[Outcome]:
         """Runs up to `layout.batch_size` episodes."""
+        return self.launch(episodes, on_step)()
+
+    def launch(self, episodes: Sequence[EpisodeInput], on_step: Callable[[], object]) -> Callable[[], list[Outcome]]:
+        """Like `run`, but the devices go on with the last prediction until the result is called."""
         batch = self._stack(episodes)
-        if self._method.steps:
+        if self.trains:
             state, task, queries = self._start(batch)
             before = self._predict(state, task, queries)
             state, history = self._train(state, task, batch.number, on_step)
@@ -76,8 +87,7 @@ class Executor:
             losses, watched = np.zeros((*batch.number.shape, 0)), None
         (probabilities, controls), (probabilities_step0, _) = after, before
         outcomes = Outcome(probabilities, probabilities_step0, losses, controls, watched)
-        flat = jax.tree.map(np.concatenate, jax.device_get(outcomes))
-        return [jax.tree.map(itemgetter(i), flat) for i in range(len(episodes))]
+        return partial(_by_episode, outcomes, len(episodes))
 
     def first_and_last_state(self, episode: EpisodeInput) -> tuple[Any, Any]:
         """On the host."""

@@ -20,6 +20,7 @@ from cdfsl_jax.data.download import cache_folder
 from cdfsl_jax.data.views import view_at
 from cdfsl_jax.engine.encoder import Encoder
 from cdfsl_jax.engine.prefetch import prefetch_batches
+from cdfsl_jax.engine.stacking import Rows
 
 FORMAT = 1
 MAX_BYTES_AN_IMAGE = 256_000
@@ -49,7 +50,7 @@ class FeatureCache:
         self._is_writable = True
 
     def features(self, groups: Sequence[Sequence[int]]) -> list[Any]:
-        """The stacked features of each group of images: from memory, from disk or computed now."""
+        """The features, as `Rows`, of each group of images: from memory, from disk or computed now."""
         indices = set().union(*groups)
         found: dict[int, Any] = {index: self._recent.get(index) or self._read(index) for index in indices}
         missing = sorted(index for index, leaves in found.items() if leaves is None)
@@ -61,7 +62,7 @@ class FeatureCache:
             for batch in batches:
                 encoded, views = zip(*batch, strict=True)
                 for index, features in zip(encoded, self._encoder(views), strict=True):
-                    found[index] = jax.tree.leaves(features)
+                    found[index] = [leaf[None] for leaf in jax.tree.leaves(features)]
                     self._write(index, found[index])
         for index, leaves in found.items():
             self._recent[index] = leaves
@@ -69,7 +70,7 @@ class FeatureCache:
         while len(self._recent) * self.bytes_an_image > _MEMORY_BYTES:
             self._recent.popitem(last=False)
         by_leaf = (zip(*map(found.get, group), strict=True) for group in groups)
-        return [jax.tree.unflatten(self._structure, map(np.array, leaves)) for leaves in by_leaf]
+        return [jax.tree.unflatten(self._structure, map(Rows, leaves)) for leaves in by_leaf]
 
     def _path_of(self, index: int) -> Path:
         name = hashlib.sha256(self._dataset.identity(index)).hexdigest()
@@ -88,7 +89,7 @@ class FeatureCache:
             return None
         leaves, offset = [], 0
         for leaf in self._leaves:
-            leaves.append(np.frombuffer(content, leaf.dtype, math.prod(leaf.shape), offset).reshape(leaf.shape))
+            leaves.append(np.frombuffer(content, leaf.dtype, math.prod(leaf.shape), offset).reshape(1, *leaf.shape))
             offset += leaves[-1].nbytes
         return leaves
 

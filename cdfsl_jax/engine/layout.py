@@ -61,11 +61,6 @@ def frozen_episodes_that_fit(bytes_an_episode: int) -> int:
     return int(np.clip(_FROZEN_BYTES // max(bytes_an_episode, 1), 1, _MAX_FROZEN_EPISODES))
 
 
-def stack_filled(items: list[Any], size: int) -> Any:
-    """Stacks pytrees. A short batch is filled up with its last item, so that nothing compiles again."""
-    return jax.tree.map(lambda *leaves: np.stack(leaves), *items, *[items[-1]] * (size - len(items)))
-
-
 def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error)
 

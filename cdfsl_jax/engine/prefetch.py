@@ -27,6 +27,19 @@ def prefetch(load: Callable[[Item], Loaded], items: Iterable[Item], ahead: int) 
         pool.shutdown(cancel_futures=True)
 
 
+def one_ahead(items: Iterable[Item]) -> Generator[Item, None, None]:
+    """Yields each item once the next has been made. An error still comes after all the items before it."""
+    held: list[Item] = []
+    try:
+        for item in items:
+            yield from held
+            held = [item]
+    except Exception:
+        yield from held
+        raise
+    yield from held
+
+
 def prefetch_batches(
     load: Callable[[Item], Loaded], items: Iterable[Item], size: int
 ) -> Generator[list[Loaded], None, None]:

@@ -100,7 +100,18 @@ class Regression:
         return Transduction(Scorer(centres, solution.head(examples)), _signatures(task.queries), scores)
 
     def _score(self, scorer: Scorer, images: Any, texts: jax.Array | None) -> jax.Array:
-        return scorer.head.scores(self._examples(images, scorer.centres, texts))
+        """The formula of `ridge` on `_examples`, expanded so that the long features are only read, never written."""
+        centre, weights, offset = scorer.head
+        columns, first = jnp.column_stack([weights, centre]), 0
+        products, squares = jnp.zeros(()), centre @ centre
+        for name in self.descriptors:
+            own = columns[first : (first := first + images[name].shape[1])]
+            square = jnp.sum((images[name] - scorer.centres[name]) ** 2, axis=1, keepdims=True)
+            scale = jax.lax.rsqrt(len(self.descriptors) * jnp.maximum(square, 1e-24))
+            products += scale * (images[name] @ own - scorer.centres[name] @ own)
+            squares += scale**2 * square
+        lengths = jnp.sqrt(jnp.maximum(squares - 2 * products[:, -1:], 1e-12))
+        return (products[:, :-1] - centre @ weights) / lengths + self._prior(images, texts) - offset
 
     def _cross_validate(self, gram: jax.Array, prior: jax.Array, known: jax.Array) -> tuple[jax.Array, jax.Array]:
         """The examples' left-out scores, and the sharpness that they make likeliest, under a log-normal prior."""
@@ -112,15 +123,19 @@ class Regression:
         return scores, candidates[jnp.argmin(jnp.sum(losses * has_classmate, axis=1) + deviations**2 / 2)]
 
     def _centres(self, images: Any) -> dict[str, jax.Array]:
-        return {name: images[name].mean(axis=0) for name in self.descriptors}
+        count = len(images[self.descriptors[0]])  # On a CPU, a product is quicker than a mean over rows.
+        return {name: jnp.full(count, 1 / count) @ images[name] for name in self.descriptors}
 
     def _examples(self, images: Any, centres: dict[str, jax.Array], texts: jax.Array | None) -> Examples:
         parts = [unit(images[name] - centres[name]) for name in self.descriptors]
         features = jnp.concatenate(parts, axis=1) / math.sqrt(len(parts))
+        return Examples(features, self._prior(images, texts))
+
+    def _prior(self, images: Any, texts: jax.Array | None) -> jax.Array:
         if texts is None:
-            return Examples(features, jnp.zeros((len(features), self.way)))
+            return jnp.zeros((len(images[self.descriptors[0]]), self.way))
         prior = self.text_weight * cosines(images["output"], texts)
-        return Examples(features, prior - prior.mean(axis=1, keepdims=True))
+        return prior - prior.mean(axis=1, keepdims=True)
 
 
 def _unevenness(scores: jax.Array) -> jax.Array:

@@ -10,8 +10,6 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from cdfsl_jax.models.similarity import unit
-
 
 class Examples(NamedTuple):
     features: jax.Array
@@ -25,23 +23,20 @@ class Head(NamedTuple):
     weights: jax.Array
     offset: jax.Array
 
-    def scores(self, examples: Examples) -> jax.Array:
-        return unit(examples.features - self.centre) @ self.weights + examples.prior - self.offset
-
 
 class Solution(NamedTuple):
     shares: jax.Array
     """Each example's weight. They sum to 1."""
     coefficients: jax.Array
+    """[n, way], on the centred features before they are scaled to length 1."""
     bias: jax.Array
     left_out: jax.Array
     """[n, way], each example's scores from the regression on all the others."""
 
     def head(self, examples: Examples) -> Head:
         centre = self.shares @ examples.features
-        return Head(
-            centre, unit(examples.features - centre).T @ self.coefficients, self.shares @ examples.prior - self.bias
-        )
+        weights = self.coefficients.T @ examples.features - jnp.outer(self.coefficients.sum(axis=0), centre)
+        return Head(centre, weights.T, self.shares @ examples.prior - self.bias)
 
 
 def solve(
@@ -61,6 +56,5 @@ def solve(
     inverse = jnp.linalg.inv(kernel + jnp.diag(ridge / (count * shares)))
     targets = memberships / memberships.sum(axis=1, keepdims=True) - 1 / way
     coefficients = inverse @ (targets - (prior - shares @ prior))
-    return Solution(
-        shares, coefficients, intercept * coefficients.sum(axis=0), targets - coefficients / jnp.diag(inverse)[:, None]
-    )
+    left_out = targets - coefficients / jnp.diag(inverse)[:, None]
+    return Solution(shares, scales[:, None] * coefficients, intercept * coefficients.sum(axis=0), left_out)

@@ -40,7 +40,7 @@ def encoded_count(dataset, weight=1.0, shift=0.0, table=(1.0, 2.0, 3.0), view="r
     groups = [[4, 1, 2], [3, 0, 5, 4]]
     for group, features in zip(groups, FeatureCache(encoder, dataset, view, side).features(groups), strict=True):
         wanted = encode(weight, np.array([view_at(dataset.load(index), view, side) for index in group]))
-        jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol=1e-5), features, wanted)
+        jax.tree.map(lambda a, b: np.testing.assert_allclose(np.concatenate(a), b, rtol=1e-5), features, wanted)
     return encoder.encoded
 
 

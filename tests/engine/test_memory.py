@@ -34,12 +34,12 @@ def room_for(monkeypatch):
     """A device that seems to hold eight episodes, and takes fewer."""
 
     def limit(episodes):
-        def run(self, batch, on_step, run=Executor.run):
+        def launch(self, batch, on_step, launch=Executor.launch):
             if self.layout.episodes_per_device > episodes:
                 raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory while trying to allocate")
-            return run(self, batch, on_step)
+            return launch(self, batch, on_step)
 
-        monkeypatch.setattr(Executor, "run", run)
+        monkeypatch.setattr(Executor, "launch", launch)
         monkeypatch.setattr("cdfsl_jax.engine.evaluation.episodes_that_fit", lambda *arguments: 8)
 
     return limit

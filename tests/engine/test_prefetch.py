@@ -2,7 +2,7 @@ import threading
 
 import pytest
 
-from cdfsl_jax.engine.prefetch import prefetch
+from cdfsl_jax.engine.prefetch import one_ahead, prefetch
 
 
 def test_items_are_loaded_ahead_but_only_so_far():
@@ -25,3 +25,12 @@ def test_an_error_waits_for_its_turn():
     assert [next(loaded), next(loaded)] == [2, 3]
     with pytest.raises(ZeroDivisionError):
         next(loaded)
+
+
+def test_one_ahead_gives_all_items_before_an_error():
+    source = iter([1, 2, 4, 0])
+    items = one_ahead(4 // number for number in source)
+    assert (next(items), source.__length_hint__()) == (4, 2)
+    assert (next(items), next(items)) == (2, 1)
+    with pytest.raises(ZeroDivisionError):
+        next(items)

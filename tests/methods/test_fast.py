@@ -36,7 +36,8 @@ def test_the_head_and_its_left_out_scores_are_scikit_learns_weighted_ridge(inter
             Ridge(0.3, fit_intercept=False).fit(inputs[rows], residuals[rows], weights[rows]).predict(inputs) + offsets
         )
 
-    np.testing.assert_allclose(solution.head(known).scores(Examples(features, prior)), scores(np.arange(10)), atol=1e-4)
+    centre, head, offset = solution.head(known)
+    np.testing.assert_allclose(normalize(features - centre) @ head + prior - offset, scores(np.arange(10)), atol=1e-4)
     left_out = [scores(np.delete(np.arange(10), place))[place] for place in range(10)]
     np.testing.assert_allclose(solution.left_out, left_out, atol=1e-4)
 

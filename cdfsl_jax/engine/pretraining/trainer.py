@@ -9,8 +9,8 @@ import optax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from cdfsl_jax.data.episodes import EpisodeImages
-from cdfsl_jax.engine.layout import stack_filled
 from cdfsl_jax.engine.pretraining.settings import Pretraining
+from cdfsl_jax.engine.stacking import stack_filled
 from cdfsl_jax.models.backbone import Backbone
 from cdfsl_jax.models.protonet import PrototypicalNetwork
 
