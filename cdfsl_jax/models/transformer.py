@@ -22,7 +22,7 @@ class BlocksOutput(NamedTuple):
     """`tap(tokens)` after each block that ran, stacked."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class _Block:
     """One block of a stack. Calling it runs the attention sublayer, so it is what an attention function receives.
 

@@ -93,7 +93,7 @@ def test_a_killed_job_resumes_to_the_same_weights(colours, tmp_path):
 def test_four_devices_train_a_vit_as_one_does(models, colours, tmp_path, monkeypatch):
     settings = settings_for(colours, model=models["dinov2"], models=1, episodes_per_step=4)
     cdfsl.pretrain(settings, tmp_path / "four")
-    monkeypatch.setattr(jax, "local_devices", lambda: jax.devices()[:1])
+    monkeypatch.setattr(jax, "local_device_count", lambda: 1)
     cdfsl.pretrain(settings, tmp_path / "one")
     four, one = (list(curve(tmp_path / name / "model_0", "training/loss").values()) for name in ("four", "one"))
     assert len(one) == 3

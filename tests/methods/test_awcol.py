@@ -139,7 +139,10 @@ def test_tir_changes_the_learning_model_and_not_its_frozen_control(models):
     [
         ({"first": cdfsl.LearnerConfig(lora_rank=4)}, "is a ResNet. Set method.first.lora_rank to 0"),
         ({"first": cdfsl.LearnerConfig(last_blocks=5)}, "has 4 blocks"),
-        ({"second": cdfsl.LearnerConfig(sink="tir")}, "method.second.sink=tir needs a text tower"),
+        (
+            {"second": cdfsl.LearnerConfig(sink="tir"), "tir": cdfsl.TirConfig("1")},
+            "method.second.sink=tir needs a text tower",
+        ),
         ({"second": cdfsl.LearnerConfig(learning_rate=-1)}, "method.second.learning_rate must be"),
         ({"batch_norm": "train"}, "Choose from: batch, source"),
         ({"turn": 0}, "method.turn must be"),

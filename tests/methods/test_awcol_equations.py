@@ -19,7 +19,7 @@ SHIFTS = RANDOM.integers(1, WAY, (9, 2, QUERIES))
 
 
 class Linear:
-    def init(self, weights, key):
+    def init(self, weights, support, texts, key):
         return weights
 
     def features(self, weights, learned, encoded, texts):

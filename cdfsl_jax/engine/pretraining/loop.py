@@ -15,6 +15,7 @@ from cdfsl_jax.data.episodes import MAX_EPISODES, load_images, load_source_image
 from cdfsl_jax.engine.experiment import default_settings
 from cdfsl_jax.engine.prefetch import prefetch_batches
 from cdfsl_jax.engine.pretraining.classes import divide_classes
+from cdfsl_jax.engine.pretraining.curves import open_curves
 from cdfsl_jax.engine.pretraining.settings import Pretraining
 from cdfsl_jax.engine.pretraining.store import CheckpointStore, claim
 from cdfsl_jax.engine.pretraining.trainer import LabelledEpisode, Trainer, TrainingState
@@ -98,22 +99,17 @@ class _Job:
         done = int(from_first(store.latest_step, self.team))
         if done >= self.settings.steps:
             return
-        from tensorboardX import SummaryWriter  # Takes half a second, which other commands should not wait for.
-
         if done:
             logger.info("Resuming %s from step %d.", store.folder, done)
         start = store.restore(self.state_shapes()) if done else self.first_state(index)
         with (
-            # The purge hides what an interrupted command wrote after its last checkpoint.
-            SummaryWriter(str(store.folder / "curves"), purge_step=done + 1, flush_secs=10) as curves,
+            open_curves(store.folder / "curves", done + 1) as write_curves,
             progress_bar(store.folder.name, self.settings.steps, done, self.show_progress) as bar,
         ):
             for step, state, metrics, validation in self.steps(index, done, start):
-                for name, value in metrics.items():
-                    curves.add_scalar(f"training/{name}", float(value), step)
+                write_curves(step, {f"training/{name}": float(value) for name, value in metrics.items()})
                 if validation:
-                    curves.add_scalar("validation/accuracy", validation["accuracy"], step)
-                    curves.flush()
+                    write_curves(step, {"validation/accuracy": validation["accuracy"]})
                     store.save(step, state, validation)
                     bar.set_description_str(f"{store.folder.name}, validation {validation['accuracy']:.2f}%", False)
                 bar.update()
