@@ -1,6 +1,5 @@
 """A method, a data set and a model from outside the library."""
 
-import itertools
 import os
 import time
 from dataclasses import dataclass, replace
@@ -10,6 +9,7 @@ import jax
 import jax.numpy as jnp
 
 import cdfsl_jax as cdfsl
+from cdfsl_jax.data.episodes import sample_episode
 
 
 @dataclass(frozen=True)
@@ -39,13 +39,14 @@ def slow_folder(config):
 
 
 def gated_folder(config):
-    """Loads two episodes' 30 images, and more only once the file $GATE is gone."""
-    dataset, loaded = cdfsl.load_dataset(replace(config, name="folder")), itertools.count()
+    """Loads the images of the first two small episodes, and others only once the file $GATE is gone."""
+    dataset = cdfsl.load_dataset(replace(config, name="folder"))
+    episodes = [sample_episode(dataset, cdfsl.EpisodeConfig(way=3, shot=2, query=3), 0, number) for number in (0, 1)]
+    free = {index for episode in episodes for index in (*episode.support, *episode.query)}
 
     def load(index):
-        if next(loaded) >= 30:
-            while Path(os.environ.get("GATE", "absent")).exists():
-                time.sleep(0.1)
+        while index not in free and Path(os.environ.get("GATE", "absent")).exists():
+            time.sleep(0.1)
         return dataset.load(index)
 
     return replace(dataset, load=load)
