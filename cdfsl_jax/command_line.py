@@ -86,6 +86,8 @@ def start_up_quickly() -> None:
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
     jax.config.update("jax_traceback_in_locations_limit", 0)  # Only profiles of a compiled program show these.
     gc.set_threshold(100_000)  # At Python's default, a fifth of the time of tracing goes into collecting garbage.
+    # JAX inverts with SciPy's OpenBLAS, not yet loaded here, whose idle threads spin on the cores that XLA needs.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 
 def exit_after(command: Callable[[Sequence[str]], None]) -> NoReturn:

@@ -4,7 +4,6 @@ With unlabelled queries, it labels them in rounds. Each gets the soft label that
 gives it, so that it does not merely confirm its own.
 """
 
-import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -57,7 +56,7 @@ class Regression:
     def fit(self, frozen: Any, task: Task, key: Any) -> Fitted:
         known, centres = jax.nn.one_hot(task.labels, self.way), self._centres(task.support)
         support = self._examples(task.support, centres, task.classes)
-        gram = support.features @ support.features.T
+        gram = support.gram()
         inductive = Scorer(centres, solve(gram, support.prior, known, self.ridge).head(support))
         if task.queries is None:
             return Fitted(inductive, self._cross_validate(gram, support.prior, known)[1])
@@ -77,15 +76,15 @@ class Regression:
 
     @jax.default_matmul_precision("highest")
     def leave_one_out(self, frozen: Any, task: Task) -> jax.Array:
-        features, prior = self._examples(task.support, self._centres(task.support), task.classes)
-        scores, sharpness = self._cross_validate(features @ features.T, prior, jax.nn.one_hot(task.labels, self.way))
+        support = self._examples(task.support, self._centres(task.support), task.classes)
+        scores, sharpness = self._cross_validate(support.gram(), support.prior, jax.nn.one_hot(task.labels, self.way))
         return sharpness * scores
 
     def _transduce(self, task: Task, known: jax.Array, inductive: jax.Array) -> Transduction:
         images = jax.tree.map(lambda *parts: jnp.concatenate(parts), task.support, task.queries)
         centres = self._centres(images)
         examples = self._examples(images, centres, task.classes)
-        gram = examples.features @ examples.features.T
+        gram = examples.gram()
         # Without an intercept the rounds tend to even out the classes, which helps only if they are even.
         intercept = _unevenness(inductive) / len(gram)
 
@@ -127,9 +126,7 @@ class Regression:
         return {name: jnp.full(count, 1 / count) @ images[name] for name in self.descriptors}
 
     def _examples(self, images: Any, centres: dict[str, jax.Array], texts: jax.Array | None) -> Examples:
-        parts = [unit(images[name] - centres[name]) for name in self.descriptors]
-        features = jnp.concatenate(parts, axis=1) / math.sqrt(len(parts))
-        return Examples(features, self._prior(images, texts))
+        return Examples([images[name] - centres[name] for name in self.descriptors], self._prior(images, texts))
 
     def _prior(self, images: Any, texts: jax.Array | None) -> jax.Array:
         if texts is None:

@@ -12,10 +12,25 @@ from jax.typing import ArrayLike
 
 
 class Examples(NamedTuple):
-    features: jax.Array
-    """[n, e]."""
+    """An example's features are its parts side by side, each of the same length and together of length 1.
+
+    That array [n, e] is never made: writing it takes longer than the products do.
+    """
+
+    parts: list[jax.Array]
     prior: jax.Array
     """[n, way]."""
+
+    def gram(self) -> jax.Array:
+        return sum(((part @ part.T) * jnp.outer(scales, scales) for part, scales in self._scaled()), jnp.zeros(()))
+
+    def combine(self, rows: jax.Array) -> jax.Array:
+        """`rows @ features`."""
+        return jnp.concatenate([(rows * scales) @ part for part, scales in self._scaled()], axis=1)
+
+    def _scaled(self) -> list[tuple[jax.Array, jax.Array]]:
+        squares = (jnp.maximum(jnp.diag(part @ part.T), 1e-24) for part in self.parts)
+        return [(part, jax.lax.rsqrt(len(self.parts) * own)) for part, own in zip(self.parts, squares, strict=True)]
 
 
 class Head(NamedTuple):
@@ -34,9 +49,9 @@ class Solution(NamedTuple):
     """[n, way], each example's scores from the regression on all the others."""
 
     def head(self, examples: Examples) -> Head:
-        centre = self.shares @ examples.features
-        weights = self.coefficients.T @ examples.features - jnp.outer(self.coefficients.sum(axis=0), centre)
-        return Head(centre, weights.T, self.shares @ examples.prior - self.bias)
+        centred = self.coefficients.T - jnp.outer(self.coefficients.sum(axis=0), self.shares)
+        combined = examples.combine(jnp.vstack([self.shares, centred]))
+        return Head(combined[0], combined[1:].T, self.shares @ examples.prior - self.bias)
 
 
 def solve(

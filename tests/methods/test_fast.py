@@ -19,11 +19,10 @@ from tests.helpers import small_experiment
 def test_the_head_and_its_left_out_scores_are_scikit_learns_weighted_ridge(intercept):
     random = np.random.default_rng(0)
     labels = np.array([0, 0, 0, 0, 0, 1, 1, 2, 2, 2])
-    features, prior = random.normal(size=(14, 20)), random.normal(0, 0.2, (14, 3))
-    known = Examples(features[:10].astype(np.float32), prior[:10].astype(np.float32))
-    solution = jax.jit(solve)(
-        known.features @ known.features.T, known.prior, np.eye(3)[labels], 0.3, intercept=intercept
-    )
+    parts, prior = [random.normal(size=(14, 12)), random.normal(0, 30, (14, 8))], random.normal(0, 0.2, (14, 3))
+    features = normalize(np.hstack([normalize(part) for part in parts]))
+    known = Examples([part[:10].astype(np.float32) for part in parts], prior[:10].astype(np.float32))
+    solution = jax.jit(solve)(known.gram(), known.prior, np.eye(3)[labels], 0.3, intercept=intercept)
 
     weights = 10 / 3 / np.bincount(labels)[labels]
     inputs = normalize(features - np.average(features[:10], axis=0, weights=weights))
