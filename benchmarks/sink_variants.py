@@ -1,4 +1,4 @@
-"""A sweep that asks whether TIR helps on SigLIP2 at the demo's scale. It takes about 45 minutes on two cores.
+"""A sweep that asks whether TIR helps on SigLIP2 at the demo's scale. It takes about an hour on two cores.
 
 cdfsl launch local benchmarks/sink_variants.py --data=DATA  # holds EuroSAT and ISIC
 """

@@ -4,7 +4,7 @@
 
 Needs the torch extra and a quiet Linux machine, but no network: the models have random weights. Each measurement has
 a process of its own. If both JAX and PyTorch see a GPU, it times whole episodes in bfloat16, within eight minutes.
-Otherwise it times a few steps in float32 on the CPU, which takes about 25 minutes on two cores.
+Otherwise it times a few steps in float32 on the CPU, which takes about half an hour on two cores.
 """
 
 import argparse
