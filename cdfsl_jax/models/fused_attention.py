@@ -23,9 +23,15 @@ def fused_attend(query: jax.Array, key: jax.Array, value: jax.Array, heads: int,
 
 
 def _attend(heads: int, implementation: Any, *projections: jax.Array) -> jax.Array:
-    query, key, value = (einops.rearrange(x, "b t (h c) -> b t h c", h=heads) for x in projections)
-    mixed = jax.nn.dot_product_attention(query, key, value, implementation=implementation)
-    return einops.rearrange(mixed, "b t h c -> b t (h c)")
+    """JAX refuses cuDNN's gradient at an odd length, so such sequences get one more token, which is masked."""
+    images, tokens, _ = projections[0].shape
+    lengths = jnp.full(images, tokens, jnp.int32) if tokens % 2 else None
+    padded = (jnp.pad(x, [(0, 0), (0, tokens % 2), (0, 0)]) for x in projections)
+    query, key, value = (einops.rearrange(x, "b t (h c) -> b t h c", h=heads) for x in padded)
+    mixed = jax.nn.dot_product_attention(
+        query, key, value, query_seq_lengths=lengths, key_value_seq_lengths=lengths, implementation=implementation
+    )
+    return einops.rearrange(mixed[:, :tokens], "b t h c -> b t (h c)")
 
 
 def _gradient(heads: int, implementation: str, projections: Any, cotangent: jax.Array) -> Any:
