@@ -17,8 +17,8 @@ from flax import traverse_util
 from ml_collections import ConfigDict
 from PIL import Image
 
-from cdfsl_jax.data.download import cache_folder
 from cdfsl_jax.engine.layout import is_out_of_memory
+from cdfsl_jax.engine.programs import keep_programs
 from cdfsl_jax.errors import InputError, first_line, require
 from cdfsl_jax.stopping import exit_now, exit_on_sigterm
 
@@ -81,9 +81,7 @@ def config_flags(values: flags.FlagValues) -> list[str]:
 
 def start_up_quickly() -> None:
     """Settings of the whole process, which a command may change and a library may not."""
-    if jax.config.values["jax_compilation_cache_dir"] is None:
-        jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "compiled"))
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+    keep_programs()
     jax.config.update("jax_traceback_in_locations_limit", 0)  # Only profiles of a compiled program show these.
     gc.set_threshold(100_000)  # At Python's default, a fifth of the time of tracing goes into collecting garbage.
     # JAX inverts with SciPy's OpenBLAS, not yet loaded here, whose idle threads spin on the cores that XLA needs.

@@ -22,6 +22,7 @@ def _isolated_caches(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("JAX_COMPILATION_CACHE_DIR", folder)
         patch.setenv("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.2")
+        patch.setenv("CDFSL_AUTO_DTYPE", "float32")  # The bounds of the tests hold on any processor.
         patch.setenv("CDFSL_CACHE", str(tmp_path_factory.mktemp("cache")))
         yield
 

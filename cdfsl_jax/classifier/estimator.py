@@ -17,7 +17,7 @@ from cdfsl_jax.classifier.diagnosis import LeaveOneOut, diagnose
 from cdfsl_jax.classifier.images import ImageLike, Images, PathLike, as_sequence
 from cdfsl_jax.classifier.model import Sizes, TaskModel
 from cdfsl_jax.data.sources import DataConfig, load_dataset
-from cdfsl_jax.engine.experiment import ExecutionConfig, Experiment, PartnerConfig
+from cdfsl_jax.engine.experiment import ExecutionConfig, Experiment, PartnerConfig, with_dtype
 from cdfsl_jax.engine.protocol import default_experiment
 from cdfsl_jax.errors import InputError, abridge, counted, require
 from cdfsl_jax.methods.fast import Fast
@@ -73,7 +73,7 @@ class Classifier(ClassifierMixin, BaseEstimator):
             len(images) + len(pool) <= MAX_IMAGES,
             f"A classifier is fitted on at most {MAX_IMAGES:,} images, not {len(images) + len(pool):,}. Use a sample.",
         )
-        experiment = self._experiment(self.method or Fast(transductive=unlabelled is not None))
+        experiment = with_dtype(self._experiment(self.method or Fast(transductive=unlabelled is not None)))
         backbones = [load_backbone(model) for model in experiment.models()]
         task_model = TaskModel(experiment, backbones, self._names(classes.tolist()), Sizes(len(images), len(pool)))
         self._arrays, left_out = task_model.fit(images, labels, pool, self.progress)
@@ -152,8 +152,8 @@ class Classifier(ClassifierMixin, BaseEstimator):
             for arguments in zip(("model", "partner"), experiment.models(), checksums, strict=False)
         ]
         task_model = TaskModel(experiment, backbones, names, sizes)
-        shapes = [{path: leaf.shape for path, leaf in leaves.items()} for leaves in (arrays, task_model.needed)]
-        if shapes[0] != shapes[1] or not len(classes) == len(names) or len(backbones) != len(experiment.models()):
+        shapes = {path: list(leaf.shape) for path, leaf in arrays.items()}
+        if shapes != task_model.needed or not len(classes) == len(names) or len(backbones) != len(experiment.models()):
             raise storage.damaged(folder)
         loaded = cls(
             experiment.method,

@@ -19,6 +19,7 @@ from cdfsl_jax.engine.executor import episode_key
 from cdfsl_jax.engine.experiment import Experiment
 from cdfsl_jax.engine.layout import plan_layout
 from cdfsl_jax.engine.prefetch import prefetch_batches
+from cdfsl_jax.engine.programs import Traces
 from cdfsl_jax.engine.progress import progress_bar
 from cdfsl_jax.engine.stacking import stack_filled
 from cdfsl_jax.errors import InputError, require
@@ -27,6 +28,7 @@ from cdfsl_jax.models.backbone import Backbone
 
 Arrays = dict[str, np.ndarray]
 """What `predict` reads of a state and a task, by the paths of the leaves."""
+_FEW_IMAGES = 4
 
 
 class Sizes(NamedTuple):
@@ -55,7 +57,8 @@ class TaskModel:
         with self.experiment.model.precision():
             self.method = method = self.experiment.method.build(setting)
             self._sides = method.image_sizes or backbone.image_size
-            self._encoder = Encoder(method, self._layout, self._sides)
+            self._traces = Traces.of(self.experiment, setting, method)
+            self._encoder = Encoder(method, self._layout, self._sides, self._traces)
         require(
             method.transductive == bool(self.sizes.unlabelled),
             "This recipe is transductive, so it needs unlabelled images. Give some, or choose an inductive recipe."
@@ -80,14 +83,17 @@ class TaskModel:
             task = jax.device_put(
                 Task(support, jnp.asarray(labels.repeat(self._views_each)), method.class_inputs, queries)
             )
-            state = jax.jit(method.init)(frozen, task, key(0))
-            steps = itertools.cycle(map(jax.jit, method.step_cycle))
+            state = self._jit("init", method.init)(frozen, task, key(0))
+            compiled = {f: self._jit(f"step {i}", f) for i, f in enumerate(dict.fromkeys(method.step_cycle))}
+            steps = itertools.cycle(compiled[function] for function in method.step_cycle)
             with progress_bar("Training", method.steps, 0, progress and method.steps > 0) as bar:
                 for step in range(method.steps):
                     state, loss = next(steps)(frozen, state, task, key(step + 1))
                     require(np.isfinite(loss), f"The loss is not finite at step {step}. Try a lower learning rate.")
                     bar.update()
-            left_out = method.leave_one_out and np.asarray(jax.nn.softmax(jax.jit(method.leave_one_out)(frozen, task)))
+            left_out = None
+            if method.leave_one_out:
+                left_out = np.asarray(jax.nn.softmax(self._jit("leave one out", method.leave_one_out)(frozen, task)))
             leaves = _by_path({"state": state, "task": task})
             arrays = {path: np.asarray(leaves[path]) for path in self.needed}
         require(all(np.isfinite(a).all() for a in arrays.values()), "The fit is not finite. Try model.dtype=float32.")
@@ -108,20 +114,32 @@ class TaskModel:
         with closing(prefetch_batches(load, images, self._encoder.batch_size)) as batches:
             for batch in batches:
                 views = [view for _, view in batch if not isinstance(view, InputError)]
-                with self.experiment.model.precision():
-                    rows = iter(self._predict(self.method.frozen, arrays, self._encoder.padded(views)) if views else ())
+                rows = iter(self._rows(arrays, views))
                 for image, view in batch:
-                    yield image, view if isinstance(view, InputError) else np.asarray(next(rows))
+                    yield image, view if isinstance(view, InputError) else next(rows)
 
     @cached_property
-    def needed(self) -> dict[str, jax.ShapeDtypeStruct]:
-        """The leaves that `predict` reads. An optimiser's state is never among them, and the examples seldom are."""
-        shapes = _by_path(self._shapes)
-        program = jax.make_jaxpr(self._logits)(shapes, self.method.frozen, self._features(1)).jaxpr
-        read = {id(variable) for variable in [*program.outvars, *(v for step in program.eqns for v in step.invars)]}
-        return {
-            path: shapes[path] for path, var in zip(sorted(shapes), program.invars, strict=False) if id(var) in read
-        }
+    def needed(self) -> dict[str, list[int]]:
+        """The shapes of the leaves that `predict` reads: never an optimiser's state, and seldom the examples."""
+
+        def trace() -> dict[str, list[int]]:
+            shapes = _by_path(self._shapes)
+            program = jax.make_jaxpr(self._logits)(shapes, self.method.frozen, self._features(1)).jaxpr
+            read = {id(var) for var in [*program.outvars, *(var for step in program.eqns for var in step.invars)]}
+            inputs = zip(sorted(shapes), program.invars, strict=False)
+            return {path: list(shapes[path].shape) for path, var in inputs if id(var) in read}
+
+        return self._traces.value(("needed", self.sizes), trace)
+
+    def _rows(self, arrays: Arrays, views: list[Any]) -> list[np.ndarray]:
+        """A few images go one by one, which is quicker than filling up a batch."""
+        are_few = len(views) <= min(_FEW_IMAGES, 2 * self._encoder.batch_size // 3)
+        with self.experiment.model.precision():
+            batches = [self._encoder.padded([view], 1) for view in views] if are_few else [self._encoder.padded(views)]
+            return [row for batch in batches for row in np.asarray(self._predict(self.method.frozen, arrays, batch))]
+
+    def _jit(self, name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+        return jax.jit(self._traces.function(f"classifier {self.sizes} {name}", function))
 
     @cached_property
     def _shapes(self) -> dict[str, Any]:
@@ -140,7 +158,7 @@ class TaskModel:
             unread = {path: jnp.zeros(leaf.shape, leaf.dtype) for path, leaf in _by_path(self._shapes).items()}
             return jax.nn.softmax(self._logits(unread | arrays, frozen, features).astype(jnp.float32))
 
-        return jax.jit(predict)
+        return self._jit("predict", predict)
 
     def _logits(self, leaves: dict[str, Any], frozen: Any, features: Any) -> jax.Array:
         whole = jax.tree.unflatten(jax.tree.structure(self._shapes), [leaves[path] for path in _by_path(self._shapes)])

@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
+from cdfsl_jax.cache import stamp
 from cdfsl_jax.data.decoding import read_image
 from cdfsl_jax.data.scanning import file_name
 
@@ -60,8 +61,7 @@ class Dataset:
     def identity(self, index: int) -> bytes:
         """Changes whenever the image does. A file is not read for it."""
         if isinstance(self.load, ImageFiles) and (path := self.load.path(index)).is_file():
-            status = path.stat()
-            return os.fsencode(f"{path} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}")
+            return os.fsencode(stamp(path))
         image = self.load(index)
         return f"{image.size}".encode() + image.tobytes()
 

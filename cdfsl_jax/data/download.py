@@ -2,7 +2,6 @@
 
 import hashlib
 import http.client
-import os
 import shutil
 import urllib.request
 import zipfile
@@ -23,11 +22,6 @@ class Archive:
     url: str
     size: int
     sha256: str
-
-
-def cache_folder() -> Path:
-    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "cdfsl_jax"
-    return Path(os.environ.get("CDFSL_CACHE") or default).expanduser().absolute()
 
 
 def download_and_unpack(archive: Archive, target: Path) -> Path:

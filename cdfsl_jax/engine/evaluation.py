@@ -28,20 +28,20 @@ logger = logging.getLogger(__name__)
 def evaluate(
     experiment: Experiment,
     dataset: Dataset,
-    method: Method,
+    feeder: Feeder,
     layout: Layout,
     image_size: int,
     numbers: Sequence[int],
     on_step: Callable[[int], object],
 ) -> Iterator[list[Record]]:
     """Yields the records of each batch of episodes as it finishes. An automatic batch that does not fit is halved."""
-    feeder, chosen = Feeder(experiment, dataset, method, layout, image_size), experiment.execution.episodes_per_device
+    method, chosen = feeder.method, experiment.execution.episodes_per_device
     per_device = chosen or automatic_episodes(experiment, method, layout, image_size, feeder.bytes_an_image)
     done = 0
     while done < len(numbers):
         layout = layout.with_episodes(per_device, len(numbers) - done)
         try:
-            executor = Executor(method, layout, experiment.seed, feeder.encodes)
+            executor = Executor(method, layout, experiment.seed, feeder.bytes_an_image is not None, feeder.traces)
             for records in _run_batches(executor, feeder, dataset, numbers[done:], on_step):
                 done += len(records)
                 yield records

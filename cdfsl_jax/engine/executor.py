@@ -1,5 +1,6 @@
 """Applies `jit`, `vmap` over episodes and `pmap` over devices to a method written for one episode."""
 
+import weakref
 from collections.abc import Callable, Sequence
 from functools import partial
 from operator import itemgetter
@@ -12,6 +13,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from cdfsl_jax.data.episodes import EpisodeImages
 from cdfsl_jax.engine.layout import Layout
+from cdfsl_jax.engine.programs import UNKEPT, Traces
 from cdfsl_jax.engine.stacking import stack_filled
 from cdfsl_jax.methods.method import Method, Step, Task
 from cdfsl_jax.methods.microbatch import map_chunks
@@ -51,22 +53,27 @@ def _by_episode(outcomes: Outcome, count: int) -> list[Outcome]:
 class Executor:
     """Compiles each of the method's functions once, and runs batches of episodes through them."""
 
-    def __init__(self, method: Method, layout: Layout, seed: int, is_encoded: bool = False) -> None:
+    def __init__(
+        self, method: Method, layout: Layout, seed: int, is_encoded: bool = False, traces: Traces = UNKEPT
+    ) -> None:
         """With `is_encoded`, episodes arrive as the output of the method's `encode`."""
         self._method, self.layout, self._seed, self._is_encoded = method, layout, seed, is_encoded
-        self.trains = method.steps > 0
+        self.trains, self._traces = method.steps > 0, traces
+        self._owned: list[Any] = []
         self._mesh = Mesh(np.array(layout.devices), (_AXIS,))
         self._frozen = jax.device_put(method.frozen, NamedSharding(self._mesh, PartitionSpec()))
         self._class_inputs = jax.tree.map(np.asarray, method.class_inputs)
-        self._start = self._over_episodes(self._start_episode, (0,))
+        self._start = self._over_episodes("start", self._start_twice, (0,))
         compiled = {
-            step: self._over_episodes(partial(self._step_episode, step), (0, 0, 0, None), donate=(1,))
-            for step in set(method.step_cycle)
+            step: self._over_episodes(f"step {place}", partial(self._step_episode, step), (0, 0, 0, None), donate=(1,))
+            for place, step in enumerate(dict.fromkeys(method.step_cycle))
         }
         self._steps = [compiled[step] for step in method.step_cycle]
-        self._predict = self._over_episodes(self._predict_episode, (0, 0, 0))
+        self._predict = self._over_episodes("predict", self._predict_episode, (0, 0, 0))
         self._start_and_predict = self._over_episodes(
-            lambda frozen, episode: self._predict_episode(frozen, *self._start_episode(frozen, episode)), (0,)
+            "start and predict",
+            lambda frozen, episode: self._predict_episode(frozen, *self._start_episode(frozen, episode)),
+            (0,),
         )
 
     def run(self, episodes: Sequence[EpisodeInput], on_step: Callable[[], object] = lambda: None) -> list[Outcome]:
@@ -77,10 +84,9 @@ class Executor:
         """Like `run`, but the devices go on with the last prediction until the result is called."""
         batch = self._stack(episodes)
         if self.trains:
-            state, task, queries = self._start(batch)
-            before = self._predict(state, task, queries)
+            first, state, task, queries = self._start(batch)
             state, history = self._train(state, task, batch.number, on_step)
-            after = self._predict(state, task, queries)
+            before, after = (self._predict(own, task, queries) for own in (first, state))
             losses, watched = jax.tree.map(lambda *steps: np.stack(steps, axis=2), *jax.device_get(history))
         else:
             before = after = self._start_and_predict(batch)
@@ -92,8 +98,7 @@ class Executor:
     def first_and_last_state(self, episode: EpisodeInput) -> tuple[Any, Any]:
         """On the host."""
         batch = self._stack([episode])
-        state, task, _ = self._start(batch)
-        first = jax.tree.map(np.array, state)  # A copy, since the first step takes over its buffers.
+        first, state, task, _ = self._start(batch)
         last, _ = self._train(state, task, batch.number, lambda: None)
         return jax.tree.map(lambda leaf: np.asarray(leaf)[0, 0], (first, last))
 
@@ -111,19 +116,23 @@ class Executor:
                 on_step()
         return state, history
 
-    def _over_episodes(self, function: Any, axes: tuple[int | None, ...], donate: tuple[int, ...] = ()) -> Any:
+    def _over_episodes(self, name: str, function: Any, axes: tuple[int | None, ...], donate: Sequence[int] = ()) -> Any:
         """Maps `function(frozen, *arguments)`, and supplies the frozen arrays."""
-        over_episodes = jax.vmap(function, (None, *axes))
+        over_episodes = self._traces.function(name, jax.vmap(function, (None, *axes)))
+        # pmap's cache never lets go of its function. That must therefore not keep the method and its weights alive,
+        # and the compiled program must belong to a `jit` around it.
+        self._owned.append(over_episodes)
+        weakly = weakref.proxy(over_episodes)
         # The list keeps jax 0.10's pmap off a shortcut that gives axes to the wrong arrays when the arguments happen
         # to hold as many arrays as there are arguments.
         over_devices = jax.pmap(
-            lambda listed, *arguments: over_episodes(*listed, *arguments),
+            lambda listed, *arguments: weakly(*listed, *arguments),
             _AXIS,
             in_axes=([None], *axes),
             devices=self.layout.devices,
-            donate_argnums=donate,
         )
-        return partial(over_devices, [self._frozen])
+        spread = NamedSharding(self._mesh, PartitionSpec(_AXIS))
+        return partial(jax.jit(over_devices, donate_argnums=donate, out_shardings=spread), [self._frozen])
 
     def _stack(self, episodes: Sequence[EpisodeInput]) -> Any:
         batch = stack_filled(list(episodes), self.layout.batch_size)
@@ -142,6 +151,11 @@ class Executor:
         labels: Any = images.support_labels
         task = Task(support, labels, episode.classes, queries if method.transductive else None)
         return method.init(frozen, task, episode_key(self._seed, episode.number, 0)), task, queries
+
+    def _start_twice(self, frozen: Any, episode: EpisodeInput) -> tuple[Any, Any, Task, Any]:
+        """The first step takes over the buffers of one state. The other stays, for the accuracy at step 0."""
+        state, task, queries = self._start_episode(frozen, episode)
+        return jax.tree.map(jnp.copy, state), state, task, queries
 
     def _step_episode(self, function: Step, frozen: Any, state: Any, task: Task, number: Any, step: Any) -> Any:
         state, loss = function(frozen, state, task, episode_key(self._seed, number, step + 1))

@@ -3,7 +3,7 @@
 import inspect
 import typing
 from collections.abc import Callable, Mapping
-from dataclasses import MISSING, asdict, dataclass, field, fields, is_dataclass
+from dataclasses import MISSING, asdict, dataclass, field, fields, is_dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,7 @@ from cdfsl_jax.errors import require, require_choice
 from cdfsl_jax.methods.finetune import Finetune
 from cdfsl_jax.methods.method import Recipe
 from cdfsl_jax.methods.registry import find_recipe, recipe_name
-from cdfsl_jax.models.loading import MAX_IMAGE_SIZE, ModelConfig
+from cdfsl_jax.models.loading import MAX_IMAGE_SIZE, ModelConfig, fastest_dtype
 
 
 @dataclass(frozen=True)
@@ -84,6 +84,13 @@ class Experiment:
             self.model,
             *([ModelConfig(partner.name, partner.image_size, self.model.dtype)] if partner.name else []),
         ]
+
+
+def with_dtype(experiment: Experiment, dtype: str | None = None) -> Experiment:
+    """Settles `model.dtype=auto`: as the precision that a stored run has, or else as the faster one here."""
+    if experiment.model.dtype != "auto":
+        return experiment
+    return replace(experiment, model=replace(experiment.model, dtype=dtype or fastest_dtype(experiment.models())))
 
 
 def check_seed(seed: int) -> None:

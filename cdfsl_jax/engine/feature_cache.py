@@ -1,32 +1,26 @@
 """Keeps what a method's `encode` computes for each image, on disk and in memory."""
 
+import functools
 import hashlib
-import logging
 import math
-import uuid
-import zlib
 from collections import OrderedDict
 from collections.abc import Sequence
-from contextlib import closing, suppress
-from functools import cache
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 
+from cdfsl_jax import cache
 from cdfsl_jax.data.dataset import Dataset
-from cdfsl_jax.data.download import cache_folder
 from cdfsl_jax.data.views import view_at
 from cdfsl_jax.engine.encoder import Encoder
 from cdfsl_jax.engine.prefetch import prefetch_batches
 from cdfsl_jax.engine.stacking import Rows
 
-FORMAT = 1
 MAX_BYTES_AN_IMAGE = 256_000
 _MEMORY_BYTES = 1_000_000_000
-
-logger = logging.getLogger(__name__)
 
 
 def bytes_an_image(encoder: Encoder) -> int:
@@ -34,20 +28,15 @@ def bytes_an_image(encoder: Encoder) -> int:
 
 
 class FeatureCache:
-    """One file for each image, named after everything that decides its content, and closed by a checksum.
-
-    A changed image, model or option therefore finds no file, and a damaged one is computed again. Files appear by
-    renaming, so processes may share the folder without locks.
-    """
+    """One entry for each image, named after all that decides it. A changed image, model or option finds none."""
 
     def __init__(self, encoder: Encoder, dataset: Dataset, view: str, sides: int | tuple[int, ...]) -> None:
         self._encoder, self._dataset, self._view, self._sides = encoder, dataset, view, sides
-        self._folder = cache_folder() / f"features-v{FORMAT}" / f"{view}-{encoder.fingerprint()[:32]}"
+        self._folder = cache.cache_folder() / cache.FEATURES / f"{view}-{encoder.fingerprint()[:32]}"
         self._leaves, self._structure = jax.tree.flatten(encoder.shapes)
         self.bytes_an_image = bytes_an_image(encoder)
         self._recent: OrderedDict[int, Any] = OrderedDict()
-        self._path = cache(self._path_of)
-        self._is_writable = True
+        self._path = functools.cache(self._path_of)
 
     def features(self, groups: Sequence[Sequence[int]]) -> list[Any]:
         """The features, as `Rows`, of each group of images: from memory, from disk or computed now."""
@@ -63,7 +52,7 @@ class FeatureCache:
                 encoded, views = zip(*batch, strict=True)
                 for index, features in zip(encoded, self._encoder(views), strict=True):
                     found[index] = [leaf[None] for leaf in jax.tree.leaves(features)]
-                    self._write(index, found[index])
+                    cache.write(self._path(index), [leaf.tobytes() for leaf in found[index]])
         for index, leaves in found.items():
             self._recent[index] = leaves
             self._recent.move_to_end(index)
@@ -77,37 +66,11 @@ class FeatureCache:
         return self._folder / name[:2] / name[2:32]
 
     def _read(self, index: int) -> list[np.ndarray] | None:
-        path = self._path(index)
-        try:
-            content = path.read_bytes()
-        except OSError:
-            return None
-        if (
-            content[self.bytes_an_image :] != _checksum(content[: self.bytes_an_image])
-            or len(content) <= self.bytes_an_image
-        ):
+        content = cache.read(self._path(index))
+        if content is None or len(content) != self.bytes_an_image:
             return None
         leaves, offset = [], 0
         for leaf in self._leaves:
             leaves.append(np.frombuffer(content, leaf.dtype, math.prod(leaf.shape), offset).reshape(1, *leaf.shape))
             offset += leaves[-1].nbytes
         return leaves
-
-    def _write(self, index: int, leaves: list[np.ndarray]) -> None:
-        if not self._is_writable:
-            return
-        path, content = self._path(index), b"".join(leaf.tobytes() for leaf in leaves)
-        draft = path.with_name(f".{uuid.uuid4().hex}")
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            draft.write_bytes(content + _checksum(content))
-            draft.replace(path)
-        except OSError as error:
-            self._is_writable = False
-            logger.warning("Warning: features are not kept on disk (%s). Set CDFSL_CACHE to another folder.", error)
-            with suppress(OSError):
-                draft.unlink()
-
-
-def _checksum(content: bytes) -> bytes:
-    return zlib.crc32(b"features" + content).to_bytes(4)

@@ -11,7 +11,9 @@ from typing import TypeVar
 Item = TypeVar("Item")
 Loaded = TypeVar("Loaded")
 
-THREADS = min(os.cpu_count() or 1, 16)
+# The cores of this job, which on a cluster are fewer than the node's.
+_CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+THREADS = min(_CORES, 16)
 
 
 def prefetch(load: Callable[[Item], Loaded], items: Iterable[Item], ahead: int) -> Generator[Loaded, None, None]:

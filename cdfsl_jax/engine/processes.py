@@ -1,6 +1,8 @@
 """Several processes of one job, joined by `jax.distributed`."""
 
+import os
 import re
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -24,9 +26,9 @@ def join(coordinator: str, process: Shard | None) -> None:
         is_automatic == (process is None),
         "Give either --distributed=auto alone, or --distributed=HOST:PORT with --process=I/N.",
     )
-    options: dict[str, Any] = {}
+    options: dict[str, Any] = {"local_device_ids": own_gpus(os.environ)}
     if process:
-        options = {"coordinator_address": coordinator, "process_id": process.index, "num_processes": process.count}
+        options |= {"coordinator_address": coordinator, "process_id": process.index, "num_processes": process.count}
         options["cluster_detection_method"] = "deactivate"
         if coordinator.startswith(("127.", "localhost:", "[::1]:")):  # JAX would listen on every interface.
             options["coordinator_bind_address"] = coordinator
@@ -38,6 +40,27 @@ def join(coordinator: str, process: Shard | None) -> None:
             f"Cannot join the other processes ({first_line(error)[:120]}). "
             "Check --distributed; auto needs Slurm's srun, Open MPI or a TPU."
         ) from error
+
+
+def own_gpus(environment: Mapping[str, str]) -> list[int] | None:
+    """Which of the GPUs that this Slurm task sees are its own, or None to leave the choice to JAX.
+
+    JAX takes the one with the task's number on its node, which is right only if every task sees one GPU for each task.
+    """
+    visible = environment.get("CUDA_VISIBLE_DEVICES") or environment.get("ROCR_VISIBLE_DEVICES")
+    tasks_by_node = environment.get("SLURM_STEP_TASKS_PER_NODE")  # Such as 4(x2),1.
+    if not (visible and tasks_by_node) or "JAX_LOCAL_DEVICE_IDS" in environment:
+        return None
+    gpus = list(range(len(visible.split(","))))
+    binding = environment.get("SLURM_GPU_BIND") or environment.get("SLURM_TRES_BIND", "")
+    has_own = "SLURM_GPUS_PER_TASK" in environment or "gpu" in environment.get("SLURM_TRES_PER_TASK", "")
+    if (has_own or binding) and "none" not in binding:
+        return gpus
+    counts = re.findall(r"(\d+)(?:\(x(\d+)\))?", tasks_by_node)
+    tasks = [int(count) for count, nodes in counts for _ in range(int(nodes or 1))][int(environment["SLURM_NODEID"])]
+    share = max(len(gpus) // tasks, 1)
+    first = int(environment["SLURM_LOCALID"]) * share % len(gpus)
+    return gpus[first : first + share]
 
 
 def leave() -> bool:

@@ -7,20 +7,20 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
-import jax
-
 from cdfsl_jax.data.dataset import Dataset
 from cdfsl_jax.data.episodes import usable_classes
 from cdfsl_jax.data.sources import load_dataset
 from cdfsl_jax.engine import episode_log
 from cdfsl_jax.engine.evaluation import evaluate
-from cdfsl_jax.engine.experiment import Experiment
+from cdfsl_jax.engine.experiment import Experiment, with_dtype
+from cdfsl_jax.engine.feeding import Feeder
 from cdfsl_jax.engine.layout import plan_layout
 from cdfsl_jax.engine.processes import own_place
+from cdfsl_jax.engine.programs import Traces
 from cdfsl_jax.engine.progress import Progress
 from cdfsl_jax.engine.protocol import paper_of, protocol_differences
 from cdfsl_jax.engine.results import describe_environment, summarize
-from cdfsl_jax.engine.workdir import Shard, Workdir, default_workdir
+from cdfsl_jax.engine.workdir import Shard, Workdir, default_workdir, stored_dtype
 from cdfsl_jax.errors import abridge
 from cdfsl_jax.methods.method import Setting
 from cdfsl_jax.models.backbone import Backbone
@@ -40,7 +40,6 @@ def run(
     """Runs the episodes that the work directory does not hold yet, and returns the content of its `results.json`.
 
     After `jax.distributed.initialize`, the processes divide the episodes, and each returns when its own are done.
-    At the end it calls `jax.clear_caches`, which frees its models.
 
     Raises:
         InputError: for bad settings, data or weights, or a loss that is not finite. Finished episodes are kept.
@@ -61,12 +60,9 @@ def run(
         logger.info("There are no episodes left to run.")
         with directory.claim(attempt.shard, inputs, environment=None):
             return attempt.update_results()
-    try:
-        with experiment.model.precision():
-            return attempt.run_pending(remaining, progress)
-    finally:
-        # pmap's cache would keep the weights and the compiled programs for good, and some fifty runs crash a process.
-        jax.clear_caches()
+    settled = with_dtype(experiment, stored and stored_dtype(stored))
+    with settled.model.precision():
+        return attempt.run_pending(settled, remaining, progress)
 
 
 def _describe_weights(name: str, backbone: Backbone) -> dict[str, Any]:
@@ -94,15 +90,15 @@ class _Attempt:
         records = episode_log.read_episodes(self.directory.path)
         return {record["episode"]: record["accuracy"] for record in records if record["episode"] in self.numbers}
 
-    def run_pending(self, remaining: int, show_progress: bool) -> dict[str, Any]:
-        experiment, episodes = self.experiment, self.experiment.episodes
+    def run_pending(self, experiment: Experiment, remaining: int, show_progress: bool) -> dict[str, Any]:
+        """`experiment` is this one with its precision settled."""
+        episodes = experiment.episodes
         backbones = [load_backbone(model) for model in experiment.models()]
         backbone, *partner = backbones
         layout = plan_layout(experiment.execution, max(remaining, 1), max(b.image_size for b in backbones))
         logger.info("Loading %s ...", " and ".join(b.name for b in backbones))
-        method = experiment.method.build(
-            Setting(backbone, self.dataset.class_names, episodes.way, episodes.shot, layout.microbatch, *partner)
-        )
+        setting = Setting(backbone, self.dataset.class_names, episodes.way, episodes.shot, layout.microbatch, *partner)
+        method = experiment.method.build(setting)
         size, settings = backbone.image_size, experiment.to_dict()
         inputs = {
             "transductive": method.transductive,
@@ -114,7 +110,7 @@ class _Attempt:
         for other in partner:
             inputs["partner"] = _describe_weights(settings["partner"]["name"], other) | {"image_size": other.image_size}
         inputs = self.with_protocol(inputs)
-        environment = describe_environment(layout, experiment.model.resolved_dtype())
+        environment = describe_environment(layout, experiment.model.dtype)
         with self.directory.claim(self.shard, inputs, environment) as log:
             self.announce(inputs)
             finished = self.finished()  # Read again, now that nobody else writes this shard.
@@ -123,8 +119,10 @@ class _Attempt:
                 logger.info("Resuming: %d of %d episodes are done.", len(finished), len(self.numbers))
                 self.update_results()
             try:
+                feeder = Feeder(experiment, self.dataset, method, layout, size, Traces.of(experiment, setting, method))
+                feeder.tabulate(pending, show_progress)
                 with closing(Progress(list(finished.values()), len(pending), method.steps, show_progress)) as bar:
-                    for records in evaluate(experiment, self.dataset, method, layout, size, pending, bar.step):
+                    for records in evaluate(experiment, self.dataset, feeder, layout, size, pending, bar.step):
                         episode_log.append(log, records)
                         bar.finish([record["accuracy"] for record in records])
             finally:

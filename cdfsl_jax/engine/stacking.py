@@ -6,8 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
-# XLA on a CPU uses an array in place if it starts at a multiple of this, and copies any other.
-_ALIGNMENT = 64
+from cdfsl_jax.cache import ALIGNMENT
 
 
 class Rows(list[np.ndarray]):
@@ -27,6 +26,6 @@ def _stack(*leaves: Any) -> np.ndarray:
 
 
 def _join(rows: list[np.ndarray]) -> np.ndarray:
-    memory = np.empty(len(rows) * rows[0].nbytes + _ALIGNMENT, np.uint8)
-    shape, start = (len(rows), *rows[0].shape[1:]), -memory.ctypes.data % _ALIGNMENT
+    memory = np.empty(len(rows) * rows[0].nbytes + ALIGNMENT, np.uint8)
+    shape, start = (len(rows), *rows[0].shape[1:]), -memory.ctypes.data % ALIGNMENT
     return np.concatenate(rows, out=np.ndarray(shape, rows[0].dtype, memory, start))

@@ -95,8 +95,13 @@ class Workdir:
         (self.path / ".locks").mkdir(parents=True, exist_ok=True)
         own_lock = self._lock(shard.log_name)
         with self._lock("directory"):
-            environments = (self.stored_config(inputs) or {}).get("environments", [])
+            stored = self.stored_config(inputs) or {}
+            environments = stored.get("environments", [])
             if environment:
+                require(
+                    stored_dtype(stored) in (None, environment["dtype"]),
+                    f"Another process has begun {self.path} in {stored_dtype(stored)}. Repeat the command to join it.",
+                )
                 environments = [*(earlier for earlier in environments if earlier != environment), environment]
             for log in episode_log.log_paths(self.path):
                 with suppress(filelock.Timeout), self._lock(log.name).acquire(blocking=False):
@@ -127,6 +132,11 @@ class Workdir:
 
     def _lock(self, name: str) -> filelock.BaseFileLock:
         return filelock.FileLock(self.path / ".locks" / name)
+
+
+def stored_dtype(config: dict[str, Any]) -> str | None:
+    """The precision of the run that a `config.json` describes."""
+    return config["environments"][-1]["dtype"] if config.get("environments") else None
 
 
 def settings_in(config: dict[str, Any]) -> dict[str, Any]:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from huggingface_hub import constants
 
-from cdfsl_jax.data.download import cache_folder
+from cdfsl_jax.cache import cache_folder
 
 
 def preamble() -> list[str]:

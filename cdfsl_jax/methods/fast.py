@@ -6,6 +6,7 @@ It takes no gradient. `descriptors` says what is taken from the models, and `reg
 import logging
 import math
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import jax
@@ -13,7 +14,7 @@ import jax
 from cdfsl_jax.errors import require, require_choice
 from cdfsl_jax.methods import prompts
 from cdfsl_jax.methods.descriptors import MAX_VIEWS, describe
-from cdfsl_jax.methods.method import Method, Setting
+from cdfsl_jax.methods.method import Method, Pairwise, Setting
 from cdfsl_jax.methods.regression import Regression
 
 MODEL, PARTNER, PARTNER_SIZE = "google/siglip2-base-patch16-224", "facebook/dinov2-small", 112
@@ -66,17 +67,20 @@ class Fast:
                 found |= {f"partner_{name}": value for name, value in theirs.items()}
             return found
 
+        predict = regression.predict_fitted if self.transductive else regression.predict
+        related = partial(regression.predict_related, transductive=self.transductive)
         return Method(
             class_inputs=self._class_embeddings(setting),
             frozen=[backbone.load_weights() for backbone in backbones],
             encode=encode,
             init=regression.fit,
-            predict=regression.predict,
+            predict=predict,
             predict_unseen=regression.predict,
             leave_one_out=regression.leave_one_out,
             transductive=self.transductive,
             image_sizes=sizes,
             cache=True,
+            pairwise=Pairwise(regression.relate, related, (regression.fit, predict)),
         )
 
     def regression(self, way: int, has_partner: bool) -> Regression:

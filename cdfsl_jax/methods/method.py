@@ -24,6 +24,27 @@ class Task(NamedTuple):
     """Unlabelled and shuffled. None unless the method is transductive."""
 
 
+class Relations(NamedTuple):
+    images: Any
+    """[n, m, k], k symmetric relations between each of n images and each of m."""
+    classes: Any
+    """[n, classes], or None."""
+
+
+class Pairwise(NamedTuple):
+    """A method without steps, stated on the relations between images, which many episodes can share.
+
+    Attributes:
+        relate: `(n encoded images, m others, a sample of all, class_inputs)` to their `Relations`.
+        predict: `(Relations among the support images and then the queries, labels)` to the queries' logits.
+        stands_for: the method's `init` and `predict`. A method that has had them replaced is not run pairwise.
+    """
+
+    relate: Callable[[Any, Any, Any, Any], Relations]
+    predict: Callable[[Relations, jax.Array], jax.Array]
+    stands_for: tuple[Any, Any]
+
+
 Step = Callable[[Any, Any, Task, jax.Array], tuple[Any, jax.Array]]
 
 
@@ -51,6 +72,7 @@ class Method:
         predict_unseen: a transductive method's `predict` for images that need not be the task's queries. Without
             it, the method cannot become a `Classifier`.
         leave_one_out: `(frozen, task)` to logits for each support image from all the others, if that is cheap.
+        pairwise: a quicker form, which the engine may use for many episodes on cached features.
     """
 
     predict: Callable[[Any, Any, Task, Any], jax.Array]
@@ -68,9 +90,15 @@ class Method:
     watch: Callable[[Any], jax.Array] | None = None
     predict_unseen: Callable[[Any, Any, Task, Any], jax.Array] | None = None
     leave_one_out: Callable[[Any, Task], jax.Array] | None = None
+    pairwise: Pairwise | None = None
 
     def __post_init__(self) -> None:
         require(self.step or not self.steps, "A method with steps needs a step function.")
+
+    @property
+    def pairwise_form(self) -> Pairwise | None:
+        is_current = self.pairwise and self.pairwise.stands_for == (self.init, self.predict)
+        return self.pairwise if is_current and not self.steps and self.controls is Method.controls else None
 
     @property
     def step_cycle(self) -> tuple[Step, ...]:

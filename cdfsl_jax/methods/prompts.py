@@ -6,10 +6,13 @@ from typing import Any
 import jax
 import numpy as np
 
+from cdfsl_jax.cache import remembered
+from cdfsl_jax.digests import digest
 from cdfsl_jax.errors import InputError, abridge, require
 from cdfsl_jax.methods.method import Setting
 from cdfsl_jax.methods.microbatch import map_chunks
 from cdfsl_jax.models.backbone import Backbone, TextEncoder, Tokenized
+from cdfsl_jax.models.checkpoint import Derived
 
 DEFAULT_TEMPLATE = "a photo of a {name}."
 _PROMPTS_AT_ONCE = 32
@@ -35,7 +38,7 @@ def are_words(names: Sequence[str]) -> bool:
 def embed_classes(text: TextEncoder, setting: Setting, template: str) -> np.ndarray:
     """The frozen tower's embedding of every class's prompt."""
     tokenized = tokenize_classes(text, setting, template)
-    return for_all_classes(text.module.apply, text.load_weights(), text.look_up(tokenized.ids), tokenized.ends)
+    return frozen_text("embeddings", text, text.module.apply, text.look_up(tokenized.ids), tokenized.ends)
 
 
 def tokenize_classes(text: TextEncoder, setting: Setting, template: str) -> Tokenized:
@@ -64,7 +67,17 @@ def context_span(text: TextEncoder, tokenized: Tokenized, template: str) -> slic
     return slice(int(places[0]), int(places[-1]) + 1)
 
 
-def for_all_classes(function: Callable[..., Any], weights: Any, *inputs: Any) -> Any:
-    """`function(weights, *inputs)` over the rows of all classes, returned to the host."""
-    run = jax.jit(lambda weights, inputs: map_chunks(lambda rows: function(weights, *rows), inputs, _PROMPTS_AT_ONCE))
-    return jax.device_get(run(weights, inputs))
+def frozen_text(name: Any, text: TextEncoder, function: Callable[..., Any], *inputs: np.ndarray) -> Any:
+    """`function(weights, *inputs)` over the rows of all classes, on the host. Tuples may come back as lists.
+
+    For weights from files, the cache keeps the result under `name`, and a later process does not load the tower.
+    """
+
+    def compute() -> Any:
+        run = jax.jit(lambda weights, rows: map_chunks(lambda part: function(weights, *part), rows, _PROMPTS_AT_ONCE))
+        return jax.device_get(run(text.load_weights(), inputs))
+
+    if not isinstance(text.load_weights, Derived):
+        return compute()
+    arithmetic = jax.local_devices()[0].device_kind, jax.config.values["jax_default_matmul_precision"]
+    return remembered((name, text.load_weights.key, text.module, digest(inputs), arithmetic), compute)

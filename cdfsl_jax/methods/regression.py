@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from cdfsl_jax.methods.method import Task
+from cdfsl_jax.methods.method import Relations, Task
 from cdfsl_jax.methods.ridge import Examples, Head, Solution, solve
 from cdfsl_jax.models.similarity import cosines, unit
 
@@ -74,6 +74,30 @@ class Regression:
             scores = jnp.where(was_fitted_on, left_out[distances.argmin(axis=1)], as_new)
         return fitted.sharpness * scores
 
+    def predict_fitted(self, frozen: Any, fitted: Any, task: Task, queries: Any) -> jax.Array:
+        """For the very queries that a transductive fit saw."""
+        return fitted.sharpness * fitted.transduction.left_out
+
+    @jax.default_matmul_precision("highest")
+    def relate(self, rows: Any, columns: Any, sample: Any, texts: jax.Array | None) -> Relations:
+        """Each descriptor's inner products. They are taken about the sample's mean, which only saves precision."""
+        centres = self._centres(sample)
+        products = [(rows[name] - centres[name]) @ (columns[name] - centres[name]).T for name in self.descriptors]
+        return Relations(jnp.stack(products, axis=-1), None if texts is None else cosines(rows["output"], texts))
+
+    @jax.default_matmul_precision("highest")
+    def predict_related(self, relations: Relations, labels: jax.Array, *, transductive: bool) -> jax.Array:
+        """What `fit` and `predict` give an episode's queries."""
+        products, count = jnp.moveaxis(relations.images, -1, 0), len(labels)
+        known, prior = jax.nn.one_hot(labels, self.way), self._prior_from(relations.classes, len(relations.images))
+        gram = _gram_about_mean(products, count)
+        support = gram[:count, :count], prior[:count], known
+        scores = solve(*support, self.ridge).scores(gram, prior)
+        if not transductive:
+            return self._cross_validate(*support)[1] * scores
+        _, scores = self._relabel(_gram_about_mean(products, len(gram)), prior, known, scores)
+        return _sharpness_from_agreement(scores) * scores
+
     @jax.default_matmul_precision("highest")
     def leave_one_out(self, frozen: Any, task: Task) -> jax.Array:
         support = self._examples(task.support, self._centres(task.support), task.classes)
@@ -84,19 +108,24 @@ class Regression:
         images = jax.tree.map(lambda *parts: jnp.concatenate(parts), task.support, task.queries)
         centres = self._centres(images)
         examples = self._examples(images, centres, task.classes)
-        gram = examples.gram()
+        solution, scores = self._relabel(examples.gram(), examples.prior, known, inductive)
+        return Transduction(Scorer(centres, solution.head(examples)), _signatures(task.queries), scores)
+
+    def _relabel(
+        self, gram: jax.Array, prior: jax.Array, known: jax.Array, inductive: jax.Array
+    ) -> tuple[Solution, jax.Array]:
+        """The last round's solution, and the queries' scores."""
         # Without an intercept the rounds tend to even out the classes, which helps only if they are even.
         intercept = _unevenness(inductive) / len(gram)
 
         def relabel(logits: jax.Array) -> tuple[Solution, jax.Array]:
             memberships = jnp.concatenate([_SUPPORT_WEIGHT * known, jax.nn.softmax(logits)])
-            solution = solve(gram, examples.prior, memberships, self.query_ridge, intercept=intercept)
+            solution = solve(gram, prior, memberships, self.query_ridge, intercept=intercept)
             return solution, solution.left_out[len(known) :] + _ANCHOR * inductive
 
         logits = _FIRST_ROUND_SHARPNESS * inductive
         logits = jax.lax.fori_loop(1, self.rounds, lambda _, logits: _ROUND_SHARPNESS * relabel(logits)[1], logits)
-        solution, scores = relabel(logits)
-        return Transduction(Scorer(centres, solution.head(examples)), _signatures(task.queries), scores)
+        return relabel(logits)
 
     def _score(self, scorer: Scorer, images: Any, texts: jax.Array | None) -> jax.Array:
         """The formula of `ridge` on `_examples`, expanded so that the long features are only read, never written."""
@@ -129,10 +158,26 @@ class Regression:
         return Examples([images[name] - centres[name] for name in self.descriptors], self._prior(images, texts))
 
     def _prior(self, images: Any, texts: jax.Array | None) -> jax.Array:
-        if texts is None:
-            return jnp.zeros((len(images[self.descriptors[0]]), self.way))
-        prior = self.text_weight * cosines(images["output"], texts)
+        similarities = None if texts is None else cosines(images["output"], texts)
+        return self._prior_from(similarities, len(images[self.descriptors[0]]))
+
+    def _prior_from(self, similarities: jax.Array | None, count: int) -> jax.Array:
+        if similarities is None:
+            return jnp.zeros((count, self.way))
+        prior = self.text_weight * similarities
         return prior - prior.mean(axis=1, keepdims=True)
+
+
+def _gram_about_mean(products: jax.Array, count: int) -> jax.Array:
+    """`Examples.gram` from the descriptors' products [k, n, n], with the mean of the first `count` images as centre."""
+    shares = (jnp.arange(products.shape[1]) < count) / count
+    to_centre, raw = products @ shares, jnp.diagonal(products, axis1=1, axis2=2)
+    offsets = to_centre - (to_centre @ shares)[:, None] / 2
+    squares = raw - 2 * offsets
+    # Of an image at the centre, only rounding is left.
+    scales = jnp.where(squares > 1e-5 * raw + 1e-24, jax.lax.rsqrt(len(products) * squares), 0)
+    terms = zip(products, offsets, scales, strict=True)
+    return sum(((own - offset - offset[:, None]) * jnp.outer(s, s) for own, offset, s in terms), jnp.zeros(()))
 
 
 def _unevenness(scores: jax.Array) -> jax.Array:

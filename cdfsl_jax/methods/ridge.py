@@ -48,6 +48,15 @@ class Solution(NamedTuple):
     left_out: jax.Array
     """[n, way], each example's scores from the regression on all the others."""
 
+    def scores(self, gram: jax.Array, prior: jax.Array) -> jax.Array:
+        """What the head gives other images. `gram` and `prior` cover the examples and then those."""
+        count = len(self.shares)
+        to_centre = gram[:, :count] @ self.shares
+        centre_square, known, new = self.shares @ to_centre[:count], to_centre[:count], to_centre[count:, None]
+        lengths = jnp.sqrt(jnp.maximum(jnp.diag(gram)[count:, None] - 2 * new + centre_square, 1e-12))
+        learned = (gram[count:, :count] - known - new + centre_square) @ self.coefficients / lengths
+        return learned + prior[count:] - self.shares @ prior[:count] + self.bias
+
     def head(self, examples: Examples) -> Head:
         centred = self.coefficients.T - jnp.outer(self.coefficients.sum(axis=0), self.shares)
         combined = examples.combine(jnp.vstack([self.shares, centred]))

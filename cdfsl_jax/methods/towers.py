@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from cdfsl_jax.methods.maple import visual_prompts, with_deep_prompts
-from cdfsl_jax.methods.prompts import for_all_classes
+from cdfsl_jax.methods.prompts import frozen_text
 from cdfsl_jax.methods.sink import ClassTexts, Sink
 from cdfsl_jax.methods.vision_pass import VisionPass
 from cdfsl_jax.models.attention import AttentionFn, plain_attention
@@ -74,10 +74,11 @@ class AdaptedText:
 
     def encode(self, text: TextEncoder, tokenized: Tokenized) -> tuple[Any, Any]:
         """The weights that `finish` needs, and its input for every class. A frozen tower leaves no weights."""
-        weights, words = text.load_weights(), text.look_up(tokenized.ids)
+        inputs = text.look_up(tokenized.ids), tokenized.ends
         if self.context:
-            return weights, (words, tokenized.ends)
-        return weights if self.lora else None, for_all_classes(self._frozen_part, weights, words, tokenized.ends)
+            return text.load_weights(), inputs
+        parts = frozen_text((bool(self.lora), self.first_changed_block), text, self._frozen_part, *inputs)
+        return (text.load_weights(), tuple(parts)) if self.lora else (None, ClassTexts(*parts))
 
     def init(self, key: jax.Array) -> Adapters:
         return {"lora_text": self.lora.init(key, self.module.spec.width)} if self.lora else {}

@@ -7,6 +7,8 @@ import einops
 import jax
 import jax.numpy as jnp
 
+from cdfsl_jax.models.precision import einsum
+
 Edit = Callable[[jax.Array], jax.Array]
 
 
@@ -49,7 +51,7 @@ def attention_probabilities(
 ) -> jax.Array:
     """[b, t, d] and [b, s, d] to [b, h, t, s], in float32."""
     query, key = (einops.rearrange(x, "b t (h c) -> b h t c", h=heads) for x in (query, key))
-    logits = jnp.einsum("bhtc,bhsc->bhts", query * query.shape[-1] ** -0.5, key, preferred_element_type=jnp.float32)
+    logits = einsum("bhtc,bhsc->bhts", query * query.shape[-1] ** -0.5, key, preferred_element_type=jnp.float32)
     if edit:
         logits = edit(logits)
     if causal:
@@ -62,5 +64,5 @@ def attend(
 ) -> jax.Array:
     """Multi-head attention on [b, t, d] arrays."""
     probabilities = attention_probabilities(query, key, heads, causal, edit).astype(value.dtype)
-    mixed = jnp.einsum("bhts,bhsc->bhtc", probabilities, einops.rearrange(value, "b t (h c) -> b h t c", h=heads))
+    mixed = einsum("bhts,bhsc->bhtc", probabilities, einops.rearrange(value, "b t (h c) -> b h t c", h=heads))
     return einops.rearrange(mixed, "b h t c -> b t (h c)")

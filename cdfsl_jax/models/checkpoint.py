@@ -6,11 +6,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Any
 
+import jax
 import numpy as np
 import safetensors
 from flax import serialization, traverse_util
 
+from cdfsl_jax.cache import remembered, stamp
 from cdfsl_jax.errors import InputError, first_line
 from cdfsl_jax.models.files import ModelFiles
 
@@ -34,6 +37,27 @@ class Checkpoint:
             with path.open("rb") as file:
                 digests.append(hashlib.file_digest(file, "sha256").hexdigest())
         return "+".join(digests)
+
+
+@dataclass(frozen=True)
+class Derived:
+    """`compute()` on a model's weight files. The cache keeps its result, so that a later process opens none of them."""
+
+    files: ModelFiles
+    name: Any
+    compute: Callable[[], Any]
+
+    @property
+    def key(self) -> Any:
+        return self.name, [path.is_file() and stamp(path) for path in _find_weights(self.files)[0]]
+
+    def __call__(self) -> Any:
+        return remembered(self.key, self.compute)
+
+
+class DerivedWeights(Derived):
+    def __call__(self) -> Any:
+        return jax.device_put(super().__call__())
 
 
 def open_checkpoint(files: ModelFiles) -> Checkpoint:

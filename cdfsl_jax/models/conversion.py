@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import einops
-import jax.numpy as jnp
 import numpy as np
 from flax import traverse_util
 
@@ -100,5 +99,5 @@ def convert(checkpoint: Checkpoint, table: Table, depth: int, shapes: Mapping[st
                 f"{rule.names[0].format(0)} in {checkpoint.paths[0]} does not have the size that config.json implies. "
                 "Use the config.json that belongs to these weights."
             ) from error
-        variables[path] = jnp.asarray(value, dtype if path.endswith("kernel") else jnp.float32)
+        variables[path] = np.ascontiguousarray(value, dtype if path.endswith("kernel") else np.float32)
     return traverse_util.unflatten_dict(variables, sep="/")

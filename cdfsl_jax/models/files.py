@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import huggingface_hub
-from huggingface_hub.errors import HFValidationError, RemoteEntryNotFoundError
+from huggingface_hub.errors import HFValidationError, LocalEntryNotFoundError, RemoteEntryNotFoundError
 
 from cdfsl_jax.errors import InputError, first_line, require
 
@@ -24,7 +24,7 @@ class ModelFiles:
             not self._repository.lower().startswith("facebook/pe-core") or self._is_local,
             f"{name} holds only a pickle, and no tokenizer. Use the same weights from timm, such as timm/PE-Core-B-16.",
         )
-        config = self.find("config.json") or self.find(OPEN_CLIP_CONFIG)
+        config = self._find_config()
         if config is None:
             raise InputError(f"Model {name} has no config.json. Set model.name to a model in the Hugging Face layout.")
         self.folder = config.parent
@@ -34,6 +34,18 @@ class ModelFiles:
     @property
     def pinned_name(self) -> str:
         return "" if self._is_local else f"{self._repository}@{self._revision}"
+
+    def _find_config(self) -> Path | None:
+        """Offline, the hub client cannot tell a file that the model lacks from one that was never fetched."""
+        try:
+            return self.find("config.json") or self.find(OPEN_CLIP_CONFIG)
+        except InputError as error:
+            cached = isinstance(error.__cause__, LocalEntryNotFoundError) and huggingface_hub.try_to_load_from_cache(
+                self._repository, OPEN_CLIP_CONFIG, revision=self._revision
+            )
+            if not isinstance(cached, str):
+                raise
+            return Path(cached)
 
     def find(self, filename: str) -> Path | None:
         """The file's path on this machine, or None if the model has no such file."""

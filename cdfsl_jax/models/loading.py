@@ -1,30 +1,35 @@
 """Builds a `Backbone` from a hub name, a folder in that layout, or a checkpoint of our own pre-training."""
 
+import json
 import math
+import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from cdfsl_jax.cache import remembered
 from cdfsl_jax.digests import digest
 from cdfsl_jax.errors import InputError, first_line, require, require_choice
 from cdfsl_jax.models import conversion, fused_attention, pretrained
 from cdfsl_jax.models.backbone import Backbone, TextEncoder
-from cdfsl_jax.models.checkpoint import Checkpoint, open_checkpoint
+from cdfsl_jax.models.checkpoint import Checkpoint, Derived, DerivedWeights, open_checkpoint
 from cdfsl_jax.models.families import FAMILIES, LOGIT_SCALE, UNNEEDED_TENSORS, Architecture, timm_resnet
 from cdfsl_jax.models.files import OPEN_CLIP_CONFIG, ModelFiles
 from cdfsl_jax.models.pe_core import pe_core
 from cdfsl_jax.models.positions import resample_positions
+from cdfsl_jax.models.precision import is_bfloat16_faster
 from cdfsl_jax.models.resnet import RESNETS, ResNet
 from cdfsl_jax.models.text import TextTransformer
-from cdfsl_jax.models.tokenizer import load_tokenizer, tokenize
+from cdfsl_jax.models.tokenizer import tokenizer_of
 from cdfsl_jax.models.vit import VisionTransformer
 from cdfsl_jax.plugins import import_plugin, is_plugin
 
@@ -38,7 +43,7 @@ class ModelConfig:
     image_size: int = 0
     """In pixels; 0 is the model's own."""
     dtype: str = "auto"
-    """`auto` is float32 on a CPU and bfloat16 elsewhere."""
+    """`auto` is bfloat16 where the device is faster in it."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "name", str(self.name))  # Callers may pass a Path.
@@ -47,6 +52,7 @@ class ModelConfig:
         require_choice("model.dtype", self.dtype, ("auto", "float32", "bfloat16"))
 
     def resolved_dtype(self) -> str:
+        """For a model on its own. A new run or classifier settles `auto` first, for all of its models together."""
         if self.dtype != "auto":
             return self.dtype
         return "float32" if jax.default_backend() == "cpu" else "bfloat16"
@@ -78,13 +84,28 @@ def load_backbone(config: ModelConfig) -> Backbone:
     return Backbone(
         name=config.name,
         module=vision,
-        load_weights=lambda: _vision_weights(checkpoint(), vision, architecture.vision_table),
+        load_weights=DerivedWeights(
+            files, vision, lambda: _vision_weights(checkpoint(), vision, architecture.vision_table)
+        ),
         mean=tuple(preprocessor.get("image_mean", architecture.mean)),
         std=tuple(preprocessor.get("image_std", architecture.std)),
         text=text,
-        fingerprint=lambda: checkpoint().sha256(),
+        fingerprint=Derived(files, "sha256", lambda: checkpoint().sha256()),
         pinned_name=files.pinned_name,
     )
+
+
+def fastest_dtype(models: Sequence[ModelConfig]) -> str:
+    """On a CPU, only a transformer's products are known to gain from bfloat16."""
+    device = jax.local_devices()[0]
+    if choice := os.environ.get("CDFSL_AUTO_DTYPE"):
+        require_choice("CDFSL_AUTO_DTYPE", choice, ("float32", "bfloat16"))
+        return choice
+    gains = is_bfloat16_faster(device) and (
+        device.platform != "cpu"
+        or all(not is_plugin(m.name) and isinstance(load_backbone(m).module, VisionTransformer) for m in models)
+    )
+    return "bfloat16" if gains else "float32"
 
 
 def starting_backbone(config: ModelConfig, key: jax.Array) -> Backbone:
@@ -148,13 +169,18 @@ def _read_architecture(files: ModelFiles, dtype: str) -> Architecture:
             f"Model {files.name} is of type {family!r}, which is not supported. "
             "Use CLIP, PE-Core or fixed-resolution SigLIP2; or, without a text tower, DINOv2, ResNet-18 or ResNet-50."
         )
-    from transformers import AutoConfig  # Takes seconds, which a refused command should not wait for.
+    completed = remembered(("config", settings), lambda: _with_defaults(files, settings))
+    return FAMILIES[family](json.loads(completed, object_hook=lambda node: SimpleNamespace(**node)), dtype)
+
+
+def _with_defaults(files: ModelFiles, settings: dict[str, Any]) -> str:
+    """A config.json leaves out the values that are transformers' defaults."""
+    from transformers import AutoConfig  # Takes seconds, which a refused or a repeated command should not wait for.
 
     try:
-        config = AutoConfig.for_model(**settings)
+        return AutoConfig.for_model(**settings).to_json_string(use_diff=False)
     except Exception as error:  # transformers validates fields with exceptions of several libraries.
         raise InputError(f"The config.json of {files.name} is invalid ({first_line(error)}). Correct it.") from error
-    return FAMILIES[family](config, dtype)
 
 
 def _at_image_size(vision: VisionTransformer | ResNet, size: int) -> VisionTransformer | ResNet:
@@ -201,7 +227,6 @@ def _text_encoder(
     word_table: str,
     checkpoint: Callable[[], Checkpoint],
 ) -> TextEncoder:
-    tokenizer = cache(lambda: load_tokenizer(files))
     inputs = jax.ShapeDtypeStruct((1, 1, tower.spec.width), jnp.float32), jax.ShapeDtypeStruct((1,), jnp.int32)
 
     def load_weights() -> Any:
@@ -210,12 +235,16 @@ def _text_encoder(
 
     def look_up(ids: np.ndarray) -> np.ndarray:
         distinct, places = np.unique(ids, return_inverse=True)
-        return np.stack([checkpoint().read(word_table, int(token)) for token in distinct])[places.reshape(ids.shape)]
+        tokens = distinct.tolist()
+        rows = Derived(
+            files, (word_table, tokens), lambda: np.stack([checkpoint().read(word_table, t) for t in tokens])
+        )
+        return rows()[places.reshape(ids.shape)]
 
     return TextEncoder(
         module=tower,
-        load_weights=load_weights,
-        tokenize=lambda prompts: tokenize(tokenizer(), tower, prompts),
+        load_weights=DerivedWeights(files, tower, load_weights),
+        tokenize=tokenizer_of(files, tower),
         look_up=look_up,
-        logit_scale=lambda: math.exp(checkpoint().read(LOGIT_SCALE).item()),
+        logit_scale=Derived(files, LOGIT_SCALE, lambda: math.exp(checkpoint().read(LOGIT_SCALE).item())),
     )

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from cdfsl_jax.models.attention import Edit, attend, attention_probabilities
 from cdfsl_jax.models.fused_attention import fused_attend
 from cdfsl_jax.models.lora import Lora
+from cdfsl_jax.models.precision import dot_general
 from cdfsl_jax.models.recomputation import keep
 from cdfsl_jax.models.rotary import Rotary
 
@@ -40,7 +41,7 @@ class TransformerSpec:
     """An implementation of `jax.nn.dot_product_attention`, for attention that is neither masked nor edited."""
 
     def dense(self, features: int, use_bias: bool = True) -> nn.Dense:
-        return nn.Dense(features, use_bias=use_bias, dtype=self.dtype)
+        return nn.Dense(features, use_bias=use_bias, dtype=self.dtype, dot_general=dot_general)
 
     def norm(self) -> nn.LayerNorm:
         return nn.LayerNorm(self.epsilon, use_fast_variance=False, dtype=jnp.float32)

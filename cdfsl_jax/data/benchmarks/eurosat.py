@@ -4,9 +4,10 @@ from pathlib import Path
 
 import huggingface_hub
 
+from cdfsl_jax.cache import cache_folder
 from cdfsl_jax.data.benchmarks.benchmark import Benchmark, Size
 from cdfsl_jax.data.decoding import read_image
-from cdfsl_jax.data.download import Archive, cache_folder, download_and_unpack
+from cdfsl_jax.data.download import Archive, download_and_unpack
 from cdfsl_jax.data.listing import Listing, Request
 from cdfsl_jax.data.locating import folder_of_classes, letters, locate, search
 from cdfsl_jax.data.scanning import class_folders, images_under, list_folder

@@ -4,6 +4,7 @@ import logging
 import math
 import os
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,7 @@ from cdfsl_jax.engine.pretraining.settings import Pretraining
 from cdfsl_jax.engine.pretraining.store import CheckpointStore, claim
 from cdfsl_jax.engine.pretraining.trainer import LabelledEpisode, Trainer, TrainingState
 from cdfsl_jax.engine.processes import from_first, own_place
+from cdfsl_jax.engine.programs import always_compiling
 from cdfsl_jax.engine.progress import progress_bar
 from cdfsl_jax.engine.results import mean_and_interval
 from cdfsl_jax.engine.workdir import Shard
@@ -57,7 +59,7 @@ def pretrain(
             return {}
         team = Shard()
     job, results = _Job(settings, team, progress), {}
-    with settings.model.precision():
+    with settings.model.precision(), always_compiling() if team.count > 1 else nullcontext():
         for index in shard.of(settings.training.models):
             if team.index:
                 job.assist(index)

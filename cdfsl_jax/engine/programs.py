@@ -1,0 +1,135 @@
+"""Keeps traced and compiled programs in the cache, so that a later command neither traces nor compiles."""
+
+import pkgutil
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import jax
+import numpy as np
+from jax._src import compilation_cache
+
+from cdfsl_jax import cache
+from cdfsl_jax.digests import digest
+from cdfsl_jax.engine.experiment import Experiment, deciding_settings
+from cdfsl_jax.methods.method import Method, Setting
+from cdfsl_jax.models.resnet import ResNet
+from cdfsl_jax.models.vit import VisionTransformer
+from cdfsl_jax.plugins import is_plugin
+
+# JAX does not promise that a later version can run these, but an entry is never read by another version.
+_UNSTABLE_CALLS = ("__cudnn$fmhaSoftmax", "__cudnn$fmhaSoftmaxBackward")
+_is_keeping = False
+
+
+def keep_programs() -> None:
+    """For the rest of this process. A compilation cache that the user has named stays JAX's own."""
+    global _is_keeping
+    _is_keeping = True
+    if jax.config.values["jax_compilation_cache_dir"] is None:
+        jax.config.update("jax_compilation_cache_dir", str(cache.cache_folder() / cache.COMPILED))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.0)
+        # JAX's own store writes in place and never replaces an entry, so a torn one would stay for good.
+        compilation_cache.get_file_cache = lambda path: (_CompiledPrograms(Path(path)), path)  # type: ignore
+
+
+@contextmanager
+def always_compiling() -> Iterator[None]:
+    """For a program that spans hosts. They tune its kernels together, and would wait for one that had it cached."""
+    before = jax.config.values["jax_enable_compilation_cache"]
+    jax.config.update("jax_enable_compilation_cache", False)
+    compilation_cache.reset_cache()
+    try:
+        yield
+    finally:
+        jax.config.update("jax_enable_compilation_cache", before)
+        compilation_cache.reset_cache()
+
+
+@dataclass(frozen=True)
+class _CompiledPrograms:
+    _path: Path
+
+    def get(self, key: str) -> bytes | None:
+        content = cache.read(self._path / key)
+        return None if content is None else content.tobytes()
+
+    def put(self, key: str, value: bytes) -> None:
+        cache.write(self._path / key, [value])
+
+
+@dataclass(frozen=True)
+class Traces:
+    """What tracing one method gave in earlier commands. Without an identity, everything is traced anew."""
+
+    identity: str = ""
+
+    @classmethod
+    def of(cls, experiment: Experiment, setting: Setting, method: Method) -> Self:
+        """Only our own code has an identity, since the cache's key covers our source and nobody else's."""
+        settings = deciding_settings(experiment.to_dict())
+        settings = {key: value for key, value in settings.items() if not key.startswith("data.")}
+        backbones = [backbone for backbone in (setting.backbone, setting.partner) if backbone]
+        if (
+            not _is_keeping
+            or any(isinstance(value, str) and is_plugin(value) for value in settings.values())
+            or any(type(backbone.module) not in (VisionTransformer, ResNet) for backbone in backbones)
+        ):
+            return cls()
+        models = [(b.module, b.text and b.text.module, b.mean, b.std, b.fingerprint()) for b in backbones]
+        sizes = setting.way, setting.shot, setting.microbatch
+        machine = jax.local_devices()[0].device_kind, sorted(jax.config.values.items())
+        return cls(repr((settings, models, sizes, digest(method.class_inputs), machine)))
+
+    def value(self, name: Any, compute: Callable[[], Any]) -> Any:
+        """Something that only tracing tells, in the forms that `cache.remembered` takes."""
+        return cache.remembered((self.identity, name), compute) if self.identity else compute()
+
+    def function(self, name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+        """Stands in for `function` under `jit` or `pmap`. Its Python runs once for each shape of the arguments."""
+
+        def call(*arguments: Any) -> Any:
+            leaves, structure = jax.tree.flatten(arguments)
+            shapes = [jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) for leaf in leaves]
+            kept = self.value((name, structure, shapes), lambda: _export(function, structure, shapes))
+            outputs = jax.export.deserialize(bytearray(kept["program"])).call(*leaves)
+            return _fill(kept["outline"], iter(outputs))
+
+        return call if self.identity else function
+
+
+UNKEPT = Traces()
+
+
+def _export(function: Callable[..., Any], structure: Any, shapes: Sequence[Any]) -> dict[str, Any]:
+    kept = {}
+
+    def flat(*leaves: Any) -> list[Any]:
+        outputs = function(*jax.tree.unflatten(structure, leaves))
+        kept["outline"] = _outline(outputs)
+        return jax.tree.leaves(outputs)
+
+    unchecked = [jax.export.DisabledSafetyCheck.custom_call(name) for name in _UNSTABLE_CALLS]
+    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):  # One device's program, also in a `pmap`.
+        exported = jax.export.export(jax.jit(flat), disabled_checks=unchecked)(*shapes)
+    return kept | {"program": np.frombuffer(exported.serialize(), np.uint8)}
+
+
+def _outline(tree: Any) -> Any:
+    """A pytree's structure as JSON. `jax.export` would need every kind of named tuple registered beforehand."""
+    if isinstance(tree, dict):
+        return {key: _outline(tree[key]) for key in sorted(tree)}
+    if isinstance(tree, tuple | list):
+        return [f"{type(tree).__module__}:{type(tree).__qualname__}", *map(_outline, tree)]
+    return None if tree is None else "array"
+
+
+def _fill(outline: Any, leaves: Iterator[Any]) -> Any:
+    if isinstance(outline, dict):
+        return {key: _fill(child, leaves) for key, child in outline.items()}
+    if isinstance(outline, list):
+        kind = pkgutil.resolve_name(outline[0])
+        return getattr(kind, "_make", kind)([_fill(child, leaves) for child in outline[1:]])
+    return outline and next(leaves)
