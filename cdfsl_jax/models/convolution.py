@@ -1,22 +1,36 @@
 """Convolution and max-pooling on maps [b, height, width, c], with gradients that are fast on a CPU too."""
 
 import math
+from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import einops
 import jax
 import jax.numpy as jnp
 
+from cdfsl_jax.models.recomputation import recomputed
+
 _POSITIONS_AT_ONCE = 2048  # Their windows then stay in the processor's cache.
+_LARGE_POSITIONS = 1 << 17
 
 
 def convolve(maps: jax.Array, kernel: jax.Array, stride: int) -> jax.Array:
     """Pads by half the kernel on every side, as PyTorch's ResNets do. `SAME` differs from that at stride 2."""
     if jax.default_backend() != "cpu":
         return _convolve(maps, kernel, stride)
-    if math.ceil(maps.shape[1] / stride) < len(kernel):  # XLA is far slower on maps smaller than the kernel.
+    if len(kernel) == 1:  # XLA is slow at the gradient of a stride.
+        return _convolve_on_cpu(maps[:, ::stride, ::stride], kernel, 1)
+    if math.ceil(maps.shape[1] / stride) < len(kernel):  # And far slower on maps smaller than the kernel.
         return _windows(maps, len(kernel), stride) @ einops.rearrange(kernel, "y x i o -> (y x i) o")
     return _convolve_on_cpu(maps, kernel, stride)
+
+
+def by_few_images(function: Callable[[jax.Array], Any], maps: jax.Array) -> Any:
+    """`function(maps)`, for large maps that it treats image by image. On a CPU each then stays in the cache."""
+    if jax.default_backend() != "cpu" or len(maps) * maps.shape[1] * maps.shape[2] <= _LARGE_POSITIONS:
+        return function(maps)
+    return jax.tree.map(lambda x: x[:, 0], jax.lax.map(recomputed(function), maps[:, None]))
 
 
 def max_pool(maps: jax.Array) -> jax.Array:
@@ -43,10 +57,14 @@ def _convolve(maps: jax.Array, kernel: jax.Array, stride: int) -> jax.Array:
 
 def _windows(maps: jax.Array, size: int, stride: int) -> jax.Array:
     """What the kernel covers at each output position: [b, height, width, (y x c)]."""
-    height, width = (math.ceil(side / stride) for side in maps.shape[1:3])
-    padded = jnp.pad(maps, [(0, 0), (size // 2,) * 2, (size // 2,) * 2, (0, 0)])
-    rows = jnp.concatenate([padded[:, :, x::stride][:, :, :width] for x in range(size)], axis=-1)
-    return jnp.concatenate([rows[:, y::stride][:, :height] for y in range(size)], axis=-1)
+    return _shifted(_shifted(maps, 2, size, stride), 1, size, stride)
+
+
+def _shifted(maps: jax.Array, axis: int, size: int, stride: int) -> jax.Array:
+    """The same along one axis."""
+    padded = jnp.pad(maps, [(size // 2 * (other == axis),) * 2 for other in range(maps.ndim)])
+    shifts = [jax.lax.slice_in_dim(padded, shift, shift + maps.shape[axis], stride, axis) for shift in range(size)]
+    return jnp.concatenate(shifts, axis=-1)
 
 
 def _forward(maps: jax.Array, kernel: jax.Array, stride: int) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
@@ -64,13 +82,20 @@ def _backward(stride: int, inputs: tuple[jax.Array, jax.Array], cotangent: jax.A
         return einops.rearrange(filled, "(chunk b) ... -> chunk b ...", chunk=chunks)
 
     def accumulate(total: jax.Array, chunk: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, None]:
-        windows = _windows(chunk[0], len(kernel), stride)
-        product = jnp.einsum("bhwi,bhwo->io", windows, chunk[1], preferred_element_type=jnp.float32)
-        return total + product.reshape(kernel.shape), None
+        return total + _kernel_gradient(*chunk, len(kernel), stride), None
 
     kernel_gradient, _ = jax.lax.scan(accumulate, jnp.zeros(kernel.shape), (split(maps), split(cotangent)))
     (maps_gradient,) = jax.linear_transpose(partial(_convolve, kernel=kernel, stride=stride), maps)(cotangent)
     return maps_gradient, kernel_gradient.astype(kernel.dtype)
+
+
+def _kernel_gradient(maps: jax.Array, cotangent: jax.Array, size: int, stride: int) -> jax.Array:
+    product = partial(jnp.einsum, "bhwi,bhwo->io", preferred_element_type=jnp.float32)
+    if stride > 1:
+        return product(_windows(maps, size, stride), cotangent).reshape(size, size, maps.shape[-1], -1)
+    # Shifting the maps along one axis and the cotangent along the other copies fewer numbers than whole windows do.
+    both = product(_shifted(maps, 1, size, 1), _shifted(cotangent, 2, size, 1))
+    return einops.rearrange(both, "(y i) (x o) -> y x i o", y=size, x=size)[:, ::-1]
 
 
 _convolve_on_cpu = jax.custom_vjp(_convolve, nondiff_argnums=(2,))

@@ -1,15 +1,17 @@
 """Residual networks (He et al., CVPR 2016): the few-shot benchmarks' ResNet10, and timm's ResNet-18 and ResNet-50."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from cdfsl_jax.models.convolution import convolve, max_pool
+from cdfsl_jax.models.convolution import by_few_images, convolve, max_pool
+from cdfsl_jax.models.recomputation import keep
 
 _FAN_OUT_NORMAL = nn.initializers.variance_scaling(2.0, "fan_out", "normal")
+_MOMENTUM, _EPSILON = 0.9, 1e-5
 
 
 class BlockShape(NamedTuple):
@@ -55,17 +57,52 @@ RESNETS = {
 }
 
 
+class BatchNorm(nn.Module):
+    """Flax's, with the same variables, for maps whose moments are already known."""
+
+    width: int
+
+    def setup(self) -> None:
+        self.scale = self.param("scale", nn.initializers.ones, (self.width,))
+        self.bias = self.param("bias", nn.initializers.zeros, (self.width,))
+        self.mean = self.variable("batch_stats", "mean", jnp.zeros, self.width)
+        self.var = self.variable("batch_stats", "var", jnp.ones, self.width)
+
+    def __call__(self, maps: jax.Array, moments: tuple[jax.Array, ...] | None) -> jax.Array:
+        """`moments` are each image's means of the channels and of their squares; None takes the running statistics."""
+        mean, variance = self.mean.value, self.var.value
+        if moments:
+            mean, square = (moment.mean(axis=0) for moment in moments)
+            variance = jnp.maximum(square - mean**2, 0)
+            if not self.is_initializing():
+                for running, value in ((self.mean, mean), (self.var, variance)):
+                    running.value = _MOMENTUM * running.value + (1 - _MOMENTUM) * value
+        factor = self.scale * jax.lax.rsqrt(variance + _EPSILON)
+        return maps * factor + (self.bias - mean * factor)
+
+
 class ConvNorm(nn.Module):
     width: int
     size: int
     stride: int
     dtype: str
+    pools: bool = False
+    """Whether max-pooling follows."""
 
     @nn.compact
     def __call__(self, maps: jax.Array, batch_statistics: bool) -> jax.Array:
         kernel = self.param("kernel", _FAN_OUT_NORMAL, (self.size, self.size, maps.shape[-1], self.width))
-        maps = convolve(maps.astype(self.dtype), kernel.astype(self.dtype), self.stride)
-        return nn.BatchNorm(not batch_statistics, momentum=0.9, epsilon=1e-5, dtype=jnp.float32, name="norm")(maps)
+        norm = BatchNorm(self.width, name="norm")
+        # Pooling comes first, which leaves a quarter to normalise. Under a negative scale it must take the minimum.
+        signs = jnp.where(norm.scale < 0, -1, 1).astype(self.dtype)
+
+        def measured(maps: jax.Array) -> tuple[jax.Array, Any]:
+            short = keep(convolve(maps.astype(self.dtype), kernel.astype(self.dtype), self.stride))
+            full = short.astype(jnp.float32)
+            moments = (full.mean(axis=(1, 2)), (full**2).mean(axis=(1, 2))) if batch_statistics else None
+            return signs * max_pool(signs * short) if self.pools else short, moments
+
+        return norm(*(by_few_images(measured, maps) if self.pools else measured(maps)))
 
 
 class ResidualBlock(nn.Module):
@@ -93,7 +130,7 @@ class ResNet(nn.Module):
     image_size: int = 224
 
     def setup(self) -> None:
-        self.stem = ConvNorm(self.spec.width, 7, 2, self.spec.dtype)
+        self.stem = ConvNorm(self.spec.width, 7, 2, self.spec.dtype, pools=True)
         self.blocks = [ResidualBlock(shape, self.spec.dtype) for shape in self.spec.block_shapes()]
 
     def __call__(self, pixels: jax.Array, batch_statistics: bool = False) -> jax.Array:
@@ -101,7 +138,7 @@ class ResNet(nn.Module):
 
     def embed(self, pixels: jax.Array, batch_statistics: bool = False) -> jax.Array:
         # ReLU commutes with the maximum, and has a quarter of the work after it.
-        return nn.relu(max_pool(self.stem(pixels, batch_statistics)))
+        return nn.relu(self.stem(pixels, batch_statistics))
 
     def run_blocks(
         self, maps: jax.Array, *, start: int = 0, stop: int | None = None, batch_statistics: bool = False
