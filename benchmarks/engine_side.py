@@ -1,21 +1,27 @@
 """This library's side of benchmarks/speed.py: the engine's own executor, with the layout that it would choose."""
 
 import os
-import time
+from collections.abc import Iterator
 from dataclasses import replace
 
 import flops
 import jax
-import jax.numpy as jnp
 import numpy as np
-from workloads import NAMES, SIDE, Job, Measurement, peak_of_process, product_rate, seconds_of
+from jax.flatten_util import ravel_pytree
+from workloads import NAMES, SIDE, Job, peak_of_process, product_rate
 
 import cdfsl_jax as cdfsl
 from cdfsl_jax.command_line import start_up_quickly
 from cdfsl_jax.data.episodes import EpisodeImages
+from cdfsl_jax.engine.encoder import Encoder
 from cdfsl_jax.engine.evaluation import automatic_episodes
 from cdfsl_jax.engine.executor import EpisodeInput, Executor
 from cdfsl_jax.engine.layout import plan_layout
+from cdfsl_jax.engine.pretraining.trainer import LabelledEpisode, Trainer
+from cdfsl_jax.engine.programs import Traces
+from cdfsl_jax.models.precision import einsum
+
+_spans: list[tuple[float, float]] = []
 
 
 def has_gpu() -> bool:
@@ -25,51 +31,118 @@ def has_gpu() -> bool:
 def rate(job: Job) -> float:
     def make_product(size):
         matrix = jax.random.normal(jax.random.key(0), (size, size), job.dtype)
-        return lambda: jnp.dot(matrix, matrix).block_until_ready()
+        product = jax.jit(lambda x: einsum("ij,jk->ik", x, x))
+        return lambda: product(matrix).block_until_ready()
 
     with _experiment(job).model.precision():
         return product_rate(make_product, job.gpu)
 
 
 def step_flops(*jobs: Job) -> list[float]:
-    return [flops.of_episode(_experiment(job), NAMES).step for job in jobs]
+    """A step of pre-training has the products of one of AWCoL's."""
+    jax.config.update("jax_platforms", "cpu")
+    os.environ["CDFSL_CACHE_GB"] = "0"
+
+    def count(job: Job) -> float:
+        experiment = _experiment(job._replace(gpu=False))
+        if job.workload.method != "encode":
+            return flops.of_episode(experiment, NAMES).step
+        backbone = cdfsl.load_backbone(experiment.model)
+        return flops.count(backbone.features, backbone.load_weights(), job.images_to_encode()[:1])
+
+    return [count(job) for job in jobs]
 
 
-def measure(job: Job) -> Measurement:
-    """Compilation is all the time that JAX spends tracing, lowering and compiling, or reading its cache."""
-    os.environ["CDFSL_CACHE"] = job.cache("jax")
+def gradient(job: Job, attention: str) -> np.ndarray:
+    """Of the first step, with a weight of 1 for every token: rounding may change which ones TIR marks."""
+    os.environ["CDFSL_CACHE_GB"] = "0"
+    model, recipe = _experiment(job).model, cdfsl.Finetune(augment=False, tir=cdfsl.TirConfig(weights="0:1"))
+    with model.precision():
+        backbone = cdfsl.load_backbone(model)
+        vit = backbone.vit.clone(spec=replace(backbone.vit.spec, fused_attention=attention))
+        tuner = recipe.build_tuner(cdfsl.Setting(replace(backbone, module=vit), NAMES, 5, 1, 5))
+
+        def first_gradient(frozen, images, labels, key):
+            task = cdfsl.Task(tuner.vision.encode(frozen["vision"], images), labels, tuner.class_inputs)
+            return tuner.loss_and_gradient(frozen, tuner.init(frozen, task, key).adapters, task, key)[1]["lora_vision"]
+
+        return np.asarray(
+            ravel_pytree(jax.jit(first_gradient)(tuner.frozen, *job.workload.images(0)[:2], jax.random.key(0)))[0]
+        )
+
+
+def costs(job: Job) -> tuple[int, float]:
+    """Peak memory, and all the time that JAX has spent tracing, lowering, compiling and reading its caches."""
+    return jax.devices()[0].memory_stats()["peak_bytes_in_use"] if job.gpu else peak_of_process(), _covered(_spans)
+
+
+def rounds(job: Job) -> Iterator[tuple[jax.Array, int]]:
+    """Yields each round's first loss and its number of steps."""
+    os.environ["CDFSL_CACHE"] = str(job.folder / f"jax {job.workload.title} {job.dtype}")
     jax.config.update("jax_compilation_cache_dir", None)
     start_up_quickly()
-    spans = []
     jax.monitoring.register_event_time_span_listener(
-        lambda event, start, end, **_: spans.append((start, end)) if "/compile/" in event else None
+        lambda event, start, end, **_: _spans.append((start, end)) if "/compile/" in event else None
     )
     experiment = _experiment(job)
     with experiment.model.precision():
         first, *partner = map(cdfsl.load_backbone, experiment.models())
+        if job.workload.method == "pretrain":
+            yield from _pretraining(job, experiment.model, first)
         layout = plan_layout(experiment.execution, experiment.episodes.count, SIDE)
-        method = experiment.method.build(cdfsl.Setting(first, NAMES, 5, job.workload.shot, layout.microbatch, *partner))
+        setting = cdfsl.Setting(first, NAMES, 5, job.workload.shot, layout.microbatch, *partner)
+        method = experiment.method.build(setting)
+        traces = Traces.of(experiment, setting, method)
+        if job.workload.method == "encode":
+            yield from _encoding(job, Encoder(method, layout, SIDE, traces))
         layout = replace(layout, episodes_per_device=automatic_episodes(experiment, method, layout, SIDE))
-        support, labels, queries = job.workload.images(job.queries)
-        if method.image_sizes:
-            support, queries = (support, support), (queries, queries)
-        images = EpisodeImages(support, labels, queries)
-        batch = [EpisodeInput(number, np.arange(5), images) for number in range(layout.batch_size)]
-        executor, ends = Executor(method, layout, experiment.seed), []
-        outcome, *_ = executor.run(batch, lambda: ends.append(time.perf_counter()))
-        whole = seconds_of(lambda: executor.run(batch)) / len(batch) if job.whole else None
-    peak = layout.devices[0].memory_stats()["peak_bytes_in_use"] if job.gpu else peak_of_process()
-    return Measurement(np.diff(ends) / len(batch), whole, _covered(spans), peak, float(outcome.losses[0]))
+        yield from _episodes(job, Executor(method, layout, experiment.seed, traces=traces))
+
+
+def _episodes(job: Job, executor: Executor) -> Iterator[tuple[jax.Array, int]]:
+    support, labels, queries = job.workload.images(job.queries)
+    if job.workload.method == "awcol":
+        support, queries = (support, support), (queries, queries)
+    images = EpisodeImages(support, labels, queries)
+    episodes = [EpisodeInput(number, np.arange(5), images) for number in range(executor.layout.batch_size)]
+    while job.gpu:
+        yield executor.run(episodes)[0].losses, job.steps * len(episodes)
+    batch = executor._stack(episodes)
+    _, state, task, _ = executor._start(batch)
+    while True:
+        state, loss, _ = executor._steps[0](state, task, batch.number, np.int32(0))
+        yield loss, 1
+
+
+def _pretraining(job: Job, model: cdfsl.ModelConfig, backbone: cdfsl.Backbone) -> Iterator[tuple[jax.Array, int]]:
+    trainer = Trainer(cdfsl.Pretraining(model), backbone)
+    state = trainer.place(trainer.initial_state(backbone.load_weights()))
+    episode = LabelledEpisode(EpisodeImages(*job.workload.images(job.queries)), np.arange(job.queries) % 5)
+    while True:
+        losses = []
+        for _ in range(job.steps):
+            state, metrics = trainer.step(state, [episode])
+            losses.append(float(metrics["loss"]) if job.gpu else metrics["loss"])
+        yield losses[0], job.steps
+
+
+def _encoding(job: Job, encoder: Encoder) -> Iterator[tuple[jax.Array, int]]:
+    images, size = job.images_to_encode(), encoder.batch_size
+    while True:
+        features = [encoder(images[first : first + size]) for first in range(0, len(images), size)]
+        yield features[0][0].mean(), len(images)
 
 
 def _experiment(job: Job) -> cdfsl.Experiment:
-    jax.config.update("jax_platforms", None if job.gpu else "cpu")
+    if not job.gpu:
+        jax.config.update("jax_platforms", "cpu")
     shared = {"episodes": cdfsl.EpisodeConfig(shot=job.workload.shot), "execution": cdfsl.ExecutionConfig(devices=1)}
-    if job.workload.method == "tir":
-        recipe = cdfsl.Finetune(steps=job.steps, augment=job.workload.views > 1)
+    if job.workload.method in ("tir", "encode"):
+        tuning = cdfsl.Finetune(augment=job.workload.views > 1)
+        recipe = tuning if job.workload.method == "tir" else cdfsl.ProtoNet()
         return cdfsl.Experiment(recipe, cdfsl.ModelConfig(job.folder / "clip", dtype=job.dtype), **shared)
     model, partner = cdfsl.ModelConfig(job.folder / "first", SIDE, job.dtype), job.folder / "second"
-    return cdfsl.Experiment(cdfsl.Awcol(steps=job.steps), model, partner=cdfsl.PartnerConfig(partner, SIDE), **shared)
+    return cdfsl.Experiment(cdfsl.Awcol(), model, partner=cdfsl.PartnerConfig(partner, SIDE), **shared)
 
 
 def _covered(spans: list[tuple[float, float]]) -> float:

@@ -1,8 +1,6 @@
 """The time and memory of whole commands at a number of episodes and at ten times as many, and of a large report.
 
-    python benchmarks/many_episodes.py --config.data.name=isic --config.data.root=PATH/TO/ISIC
-
-The flags go to every command, and choose the data. An untimed command fills the caches. Needs a quiet Linux machine.
+Part of speed.py, whose flags choose the data. An untimed command fills the caches.
 """
 
 import json
@@ -55,7 +53,7 @@ def multiply(workdir: Path, folder: Path) -> None:
 def main(flags: list[str], scratch: Path) -> None:
     print("| Method | Episodes | Seconds | Peak memory, GB |\n|---|---|---|---|")
     for name, (count, own) in WORK.items():
-        runs = {"first": count // 5, "few": count, "many": 10 * count}
+        runs = {"first": count, "few": count, "many": 10 * count}
         _, few, many = (
             measure("cdfsl_jax.main", *own, *flags, f"--config.episodes.count={n}", f"--workdir={scratch / name / run}")
             for run, n in runs.items()
@@ -66,8 +64,3 @@ def main(flags: list[str], scratch: Path) -> None:
     files = [f"--{name}={scratch / 'report'}.{name}" for name in ("html", "markdown", "latex", "csv")]
     seconds, memory = measure("cdfsl_jax.cli", "report", str(scratch / "copies"), *files)
     print(f"\nA report on {REPORT_ROWS * REPORT_COLUMNS} runs: {seconds:.1f} s, {memory:.2f} GB.")
-
-
-if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as folder:
-        main(sys.argv[1:], Path(folder))

@@ -2,7 +2,8 @@
 
 import json
 import os
-import time
+from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +12,7 @@ import transformers
 from awcol_peer import CoLearning, ResNet10
 from safetensors.torch import load_file, save_file
 from tir_peer import Tir, write_random_clip
-from workloads import NAMES, Job, Measurement, peak_of_process, product_rate, seconds_of
+from workloads import EAGER, GRAPHS, NAMES, Job, peak_of_process, product_rate
 
 _RESNETS, _RESNET_PIXELS = ("first", "second"), {"mean": [0.5] * 3, "std": [0.25] * 3}
 _CLIP_PIXELS = {"mean": transformers.image_utils.OPENAI_CLIP_MEAN, "std": transformers.image_utils.OPENAI_CLIP_STD}
@@ -42,54 +43,98 @@ def rate(job: Job) -> float:
     return product_rate(make_product, job.gpu)
 
 
-def measure(job: Job, compiled: bool) -> Measurement:
-    """Compilation is what the first step takes beyond a usual one."""
-    os.environ["TORCHINDUCTOR_CACHE_DIR"] = job.cache("torch")
+def costs(job: Job) -> tuple[int, None]:
+    return torch.cuda.max_memory_allocated() if job.gpu else peak_of_process(), None
+
+
+def rounds(job: Job) -> Iterator[tuple[float, int]]:
+    """Yields each round's first loss and its number of steps. Within a round, the host may run ahead of the device."""
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(job.folder / "torch")
+    if job.gpu:  # Many processes compile at once.
+        os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
     torch.backends.cudnn.benchmark = True
-    episode = (_tir if job.workload.method == "tir" else _awcol)(job, compiled)
+    mode = "reduce-overhead" if job.mode == GRAPHS else None
+    compiler = (lambda function: function) if job.mode == EAGER else partial(torch.compile, dynamic=False, mode=mode)
+    work = {"tir": _tir, "awcol": _awcol, "pretrain": _pretraining, "encode": _encoding}[job.workload.method]
     # Autocast's cache would keep the adapters' first values for as long as the context lasts.
     with torch.autocast(_device(job), torch.bfloat16, enabled=job.dtype == "bfloat16", cache_enabled=False):
-        started = time.perf_counter()
-        losses, ends = zip(*((float(loss), time.perf_counter()) for loss in episode()), strict=True)
-        # Here nothing waits for a loss, so the host may run ahead of the device.
-        whole = seconds_of(lambda: list(episode())) if job.whole else None
-    steps, peak = np.diff(ends), torch.cuda.max_memory_allocated() if job.gpu else peak_of_process()
-    return Measurement(steps, whole, ends[0] - started - np.median(steps) if compiled else None, peak, losses[0])
+        for number, losses in enumerate(work(job, compiler)):
+            float(losses[-1])
+            if job.gpu and not number:
+                torch.cuda.empty_cache()
+            yield float(losses[0]), job.steps
 
 
-def _tir(job: Job, compiled: bool):
-    """Returns a function that runs an episode and yields its losses."""
-    peer = Tir(job.folder / "clip", NAMES, _device(job), getattr(torch, job.dtype), compiled)
+def _tir(job: Job, compiler) -> Iterator[list]:
+    peer = Tir(job.folder / "clip", NAMES, _device(job), getattr(torch, job.dtype), compiler)
     support, labels, queries = job.workload.images(job.queries)
     labels, scale = torch.tensor(labels, device=_device(job)), 4 if job.workload.shot == 5 else 2
-
-    def episode():
+    peer.begin()
+    pixels = _pixels(job, support, **_CLIP_PIXELS).contiguous()
+    while not job.gpu:
+        yield [peer.step(pixels, labels, scale, _CPU_CHUNK)]
+    while True:
         peer.begin()
         pixels = _pixels(job, support, **_CLIP_PIXELS).contiguous()
-        for _ in range(job.steps):
-            yield peer.step(pixels, labels, scale, len(labels) if job.gpu else _CPU_CHUNK)
+        losses = [peer.step(pixels, labels, scale, len(labels)) for _ in range(job.steps)]
         peer.predict(_pixels(job, queries, **_CLIP_PIXELS).contiguous()).cpu()
+        yield losses
 
-    return episode
 
-
-def _awcol(job: Job, compiled: bool):
+def _awcol(job: Job, compiler) -> Iterator[list]:
     device, (support, labels, queries) = _device(job), job.workload.images(job.queries)
-    weights = [load_file(job.folder / name / "model.safetensors", device) for name in _RESNETS]
-    models = [ResNet10().to(device, memory_format=torch.channels_last) for _ in _RESNETS]
-    forwards = [torch.compile(model) if compiled else model for model in models]
+    models = [_resnet(job, name) for name in _RESNETS]
+    starts = [{key: value.clone() for key, value in model.state_dict().items()} for model in models]
+    forwards = [compiler(model) for model in models]
 
-    def episode():
-        for model, own in zip(models, weights, strict=True):
-            model.load_state_dict(own)
+    def begin():
+        for model, start in zip(models, starts, strict=True):
+            model.load_state_dict(start)
         pixels = _pixels(job, np.concatenate([support, queries]), **_RESNET_PIXELS)
         encoders = [lambda forward=forward: forward(pixels).float() for forward in forwards]
-        pair = CoLearning(encoders, [model.parameters() for model in models], torch.tensor(labels, device=device))
-        for step in range(job.steps):
-            yield pair.step(step // _TURN % 2, torch.randint(1, 5, (len(queries),), device=device))
-        sum(pair.averages).cpu()
+        return CoLearning(encoders, [model.parameters() for model in models], torch.tensor(labels, device=device))
 
-    return episode
+    pair = None
+    while True:
+        pair = begin() if job.gpu or not pair else pair
+        yield [pair.step(s // _TURN % 2, torch.randint(1, 5, (len(queries),), device=device)) for s in range(job.steps)]
+
+
+def _pretraining(job: Job, compiler) -> Iterator[list]:
+    model, (support, _, queries) = _resnet(job, "first"), job.workload.images(job.queries)
+    forward, optimizer = compiler(model), torch.optim.Adam(model.parameters(), fused=True)
+    images, labels = np.concatenate([support, queries]), torch.arange(len(queries), device=_device(job)) % 5
+
+    def step():
+        features = forward(_pixels(job, images, **_RESNET_PIXELS)).float()
+        prototypes = features[: len(support)].unflatten(0, (5, -1)).mean(dim=1)
+        logits = -(features[len(support) :, None] - prototypes).square().sum(dim=2)
+        loss = torch.nn.functional.cross_entropy(logits, labels)
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        return loss.detach()
+
+    while True:
+        yield [step() for _ in range(job.steps)]
+
+
+def _encoding(job: Job, compiler) -> Iterator[list]:
+    """In bfloat16 the whole model is converted, which is quicker than autocast."""
+    dtype, images = getattr(torch, job.dtype), job.images_to_encode()
+    model = transformers.CLIPModel.from_pretrained(job.folder / "clip", dtype=dtype).to(_device(job))
+    embed = compiler(lambda pixels: model.get_image_features(pixels).pooler_output)
+    batches = np.split(images, len(images) // (125 if job.gpu else 6))
+    while True:
+        with torch.inference_mode(), torch.autocast(_device(job), enabled=False):
+            features = [embed(_pixels(job, batch, **_CLIP_PIXELS).to(dtype)).float().cpu() for batch in batches]
+        yield [features[0][0].mean()]
+
+
+def _resnet(job: Job, name: str) -> ResNet10:
+    model = ResNet10().to(_device(job), memory_format=torch.channels_last)
+    model.load_state_dict(load_file(job.folder / name / "model.safetensors"))
+    return model
 
 
 def _pixels(job: Job, images: np.ndarray, mean, std) -> torch.Tensor:

@@ -1,134 +1,225 @@
-"""This library's engine beside PyTorch + PEFT, eager and compiled, on the papers' recipes at full size.
+"""This library beside every mode of PyTorch + PEFT that the machine has, on the papers' recipes at full size.
 
-    python benchmarks/speed.py
+    python benchmarks/speed.py [--config.data.name=NAME --config.data.root=PATH]
 
-Needs the torch extra and a quiet Linux machine, but no network: the models have random weights. Each measurement has
-a process of its own. If both JAX and PyTorch see a GPU, it times whole episodes in bfloat16, within eight minutes.
-Otherwise it times a few steps in float32 on the CPU, which takes about half an hour on two cores.
+Needs the torch extra and a quiet Linux machine. Each side has a process of its own, and they take turns.
+
+If both JAX and PyTorch see a GPU, it checks bfloat16 against float32 and fused against plain attention, then times
+whole episodes in bfloat16. That needs no network, since the weights are random, and ends within eight minutes.
+
+On a CPU it times single steps in float32, and in bfloat16 if the processor has it. Then it times whole commands on real
+models, which it downloads; the --config flags choose their data. All that takes about an hour on two cores.
 """
 
 import argparse
 import importlib
 import math
 import multiprocessing
+import os
 import sys
 import tempfile
 import time
-from concurrent.futures import ProcessPoolExecutor
+from collections.abc import Iterator
+from concurrent.futures import Future, ProcessPoolExecutor
 from pathlib import Path
 
+import commands
+import many_episodes
 import numpy as np
-from workloads import Job, Measurement, Workload
+from workloads import COMPILED, EAGER, GRAPHS, OURS, WORKLOADS, Job, Round
 
-# Five views of one image are as much work as five images, so one row serves for both.
-WORKLOADS = {
-    "tir5": ("TIR, 1-shot", Workload("tir", 1)),
-    "tir25": ("TIR, 5-shot or augmented 1-shot", Workload("tir", 5)),
-    "tir125": ("TIR, augmented 5-shot", Workload("tir", 5, views=5)),
-    "awcol": ("AWCoL, 5-shot", Workload("awcol", 5)),
-}
-OURS, EAGER, COMPILED, WARM = "cdfsl_jax", "PyTorch", "`torch.compile`", "warm"
-# The negative labels of AWCoL are drawn apart on each side, which moves its loss by less than this.
-LOSS_TOLERANCE = {("tir", "float32"): 1e-4, ("awcol", "float32"): 1e-3}
-GPU_SECONDS = 8 * 60 - 15
+COMMANDS = {"predict": commands.predict, "start": commands.warm_start, "episodes": many_episodes.main}
+# The negative labels of AWCoL are drawn apart on each side, which moves its loss by less than its tolerance.
+FLOAT32_TOLERANCE, AWCOL_TOLERANCE, BFLOAT16_TOLERANCE = 1e-4, 1e-3, 0.03
+GRADIENT_TOLERANCE = 0.1
+GPU_SECONDS = 8 * 60 - 20
+_rounds: Iterator = iter(())
 
 
-def call(module: str, function: str, *arguments):
+def _call(module: str, function: str, *arguments):
     return getattr(importlib.import_module(module), function)(*arguments)
 
 
-def in_new_process(deadline: float, *what):
-    """None if the deadline comes first."""
-    if time.monotonic() >= deadline:
-        return None
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+def _next_round(job: Job, is_first: bool, wait: bool) -> Round:
+    global _rounds
+    side = importlib.import_module("engine_side" if job.mode == OURS else "peer_side")
+    if is_first:
+        _rounds = side.rounds(job)
+    started = time.perf_counter()
+    loss, steps = next(_rounds)
+    loss = float(np.ravel(loss)[0]) if wait else math.nan
+    return Round((time.perf_counter() - started) / steps, loss, *side.costs(job))
+
+
+class Process:
+    def __init__(self) -> None:
+        self._pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+        self.submit = self._pool.submit
+
+    def __enter__(self) -> "Process":
+        return self
+
+    def __exit__(self, *_) -> None:
+        for process in self._pool._processes.values():
+            process.kill()
+        self._pool.shutdown()
+
+
+def in_new_process(*what):
+    with Process() as process:
+        return process.submit(_call, *what).result()
+
+
+class Side:
+    """One job's process. Its first round compiles, and is not among the timed ones."""
+
+    def __init__(self, job: Job, deadline: float) -> None:
+        self.job, self.process, self.deadline = job, Process(), deadline
+        self.first: Future | None = None
+        self.rounds: list[Round] = []
+        self.cold: Round | None = None
+        self.fault = ""
+
+    def begin(self) -> None:
+        if self.first:
+            return
+        if self.job.mode == OURS and not self.job.gpu:
+            with Process() as cold:  # Fills the caches, and is stopped once its first step is under way.
+                self.cold = cold.submit(_next_round, self.job, True, False).result()
+        self.first = self.process.submit(_next_round, self.job, True, True)
+
+    def wait(self, future: Future | None = None, share: float = 1.0) -> Round | None:
+        """For at most that share of the time that is left."""
+        left = share * (self.deadline - time.monotonic())
         try:
-            return pool.submit(call, *what).result(deadline - time.monotonic() if math.isfinite(deadline) else None)
-        except TimeoutError:
-            for process in multiprocessing.active_children():
-                process.kill()
+            return (future or self.first).result(left if math.isfinite(left) else None)
+        except Exception as error:
+            self.fault = "not reached in time" if isinstance(error, TimeoutError) else f"failed: {error!r:.150}"
+            self.process.__exit__()
             return None
 
+    def advance(self) -> None:
+        if not self.fault and (done := self.wait(self.process.submit(_next_round, self.job, False, True))):
+            self.rounds.append(done)
 
-def measure_all(jobs: dict[str, Job], compiled: bool, deadline: float) -> dict[tuple[str, str], Measurement | None]:
-    """What is slowest to start comes last, so that a deadline costs the fewest rows."""
-    plan = []
-    for name, job in jobs.items():
-        plan += [(name, OURS, "engine_side", job), (name, EAGER, "peer_side", job, False)]
-    plan += [(name, COMPILED, "peer_side", job, True) for name, job in jobs.items() if compiled]
-    # The number of steps is not part of the program, as long as each of AWCoL's models that had a turn gets one.
-    plan += [
-        (name, WARM, "engine_side", job._replace(steps=min(job.steps, 6) if job.workload.method == "awcol" else 1))
-        for name, job in jobs.items()
+    @property
+    def seconds(self) -> float:
+        return float(np.median([done.seconds for done in self.rounds]))
+
+    def cells(self, ours: "Side", least_seconds: float) -> list[str]:
+        if not self.rounds:
+            return [self.fault]
+        first, times = self.first.result(), [done.seconds for done in self.rounds]
+        starts = [f"{done.compile_seconds:.1f}" for done in (self.cold, first) if done and self.job.mode == OURS]
+        if self.job.mode in (COMPILED, GRAPHS):
+            starts = [f"{(first.seconds - self.seconds) * self.job.steps:.0f}"]
+        return [
+            f"{self.seconds:.3g} ({min(times):.3g} to {max(times):.3g})",
+            f"{self.seconds / ours.seconds:.2f}" if ours.rounds else "",
+            f"{100 * least_seconds / self.seconds:.0f}%",
+            f"{self.rounds[-1].peak_bytes / 1e9:.1f}",
+            ", then ".join(starts),
+        ]
+
+
+def compare(sides: list[Side], rounds: int, flops: float, rate: float) -> bool:
+    """Prints the rows of one work in one precision. Returns whether all sides computed the same."""
+    for side in sides:
+        if not side.fault:
+            side.begin()
+            side.wait()
+    for _ in range(rounds):
+        for side in sides:
+            side.advance()
+    job = sides[0].job
+    for side in sides:
+        work = f"{job.workload.title}, {job.dtype}: {flops / 1e12:.2f} TFLOP" if side is sides[0] else ""
+        print("|", " | ".join([work, side.job.mode, *side.cells(sides[0], flops / rate)]), "|", flush=True)
+        if not side.fault:
+            side.process.__exit__()
+    losses = [side.first.result().loss for side in sides if side.rounds]
+    print("First losses:", *(f"{loss:.5f}" for loss in losses), file=sys.stderr)
+    exact = AWCOL_TOLERANCE if job.workload.method == "awcol" else FLOAT32_TOLERANCE
+    return bool(sides[0].rounds) and np.ptp(losses) <= (exact if job.dtype == "float32" else BFLOAT16_TOLERANCE)
+
+
+def check_gradients(job: Job) -> None:
+    """Of the full-size TIR step. A CPU has XLA's fused attention in the place of cuDNN's."""
+    variants = ("float32", ""), ("bfloat16", ""), ("bfloat16", "cudnn" if job.gpu else "xla")
+    with Process() as first, Process() as second, Process() as third:
+        futures = [
+            process.submit(_call, "engine_side", "gradient", job._replace(dtype=dtype), attention)
+            for process, (dtype, attention) in zip((first, second, third), variants, strict=True)
+        ]
+        full, plain, fused = (future.result() for future in futures)
+    for name, ours, wanted in (("bfloat16 against float32", plain, full), ("fused against plain", fused, plain)):
+        error = np.linalg.norm(ours - wanted) / np.linalg.norm(wanted)
+        print(f"The gradient's relative difference, {name}: {error:.4f}", flush=True)
+        if not error <= GRADIENT_TOLERANCE:
+            raise SystemExit(f"That is above {GRADIENT_TOLERANCE}.")
+
+
+def time_steps(arguments: argparse.Namespace, base: Job, deadline: float) -> None:
+    gpu, has_bfloat16 = base.gpu, "bf16" in Path("/proc/cpuinfo").read_text()
+    dtypes = arguments.dtype or (["bfloat16"] if gpu else ["float32", *["bfloat16"] * has_bfloat16])
+    modes = [OURS, EAGER] if arguments.no_compile else [OURS, EAGER, COMPILED, *[GRAPHS] * gpu]
+    in_new_process("peer_side", "write_models", base.folder)
+    jobs = [base._replace(workload=WORKLOADS[n], dtype=d) for n in arguments.only if n in WORKLOADS for d in dtypes]
+    # CUDA graphs save the time of launching kernels, which counts only in TIR's smaller steps.
+    groups = [
+        [Side(job._replace(mode=mode), deadline) for mode in modes if mode != GRAPHS or job.workload.is_launch_bound]
+        for job in jobs
     ]
-    measured = {}
-    for name, side, module, *arguments in plan:
-        print(f"{name}: {side} ...", file=sys.stderr, flush=True)
-        measured[name, side] = in_new_process(deadline, module, "measure", *arguments)
-    return measured
-
-
-def row(own: Measurement, ours: Measurement | None, warm: Measurement | None, least_seconds: float) -> list[str]:
-    steps, step = own.step_seconds, np.median(own.step_seconds)
-    ratio = ours and (own.episode_seconds or step) / (ours.episode_seconds or np.median(ours.step_seconds))
-    compilation = "" if own.compile_seconds is None else f"{own.compile_seconds:.1f}"
-    return [
-        f"{step:.3g} ({steps.min():.3g} to {steps.max():.3g})",
-        *([f"{3600 / own.episode_seconds:.0f}"] if own.episode_seconds else []),
-        f"{ratio:.2f}" if ratio else "",
-        f"{100 * least_seconds / step:.0f}%",
-        f"{own.peak_bytes / 1e9:.1f}",
-        compilation + (f", then {warm.compile_seconds:.1f}" if warm else ""),
+    early = [side for sides in groups for side in sides if gpu and side.job.mode != EAGER]
+    for side in early:  # Only compiling side by side fits the time.
+        side.begin()
+    if gpu or arguments.check:
+        check_gradients(base)
+    flops = in_new_process("engine_side", "step_flops", *jobs)
+    for side in early:
+        side.wait(share=0.5)
+    rates = {}
+    for dtype in dtypes:
+        ours, theirs = (
+            in_new_process(side, "rate", base._replace(dtype=dtype)) for side in ("engine_side", "peer_side")
+        )
+        print(f"Large {dtype} products reach {ours / 1e9:,.0f} GFLOP/s in JAX and {theirs / 1e9:,.0f} in PyTorch.")
+        rates[dtype] = max(ours, theirs)
+    print("\n| Work | Side | Seconds a step (range) | Time over ours | Share of the rate | Peak, GB | Compilation, s |")
+    print("|---" * 7 + "|")
+    agree = [
+        compare(sides, arguments.rounds or (2 if gpu else job.workload.rounds), own, rates[job.dtype])
+        for job, sides, own in zip(jobs, groups, flops, strict=True)
     ]
-
-
-def print_table(measured: dict, step_flops: dict[str, float], rate: float, whole: bool) -> None:
-    columns = ["Work", "Side", "Seconds a step (range)", *["Episodes an hour"] * whole, "Time over ours"]
-    columns += ["Share of the rate", "Peak memory, GB", "Compilation, s"]
-    print("|", " | ".join(columns), "|\n" + "|---" * len(columns) + "|")
-    for name, flops in step_flops.items():
-        for side in (side for side in (OURS, EAGER, COMPILED) if (name, side) in measured):
-            own, warm = measured[name, side], measured[name, WARM] if side == OURS else None
-            cells = row(own, measured[name, OURS], warm, flops / rate) if own else ["not reached in time"]
-            work = f"{WORKLOADS[name][0]}: {flops / 1e12:.2f} TFLOP" if side == OURS else ""
-            print("|", " | ".join([work, side, *cells]), "|")
-
-
-def check_losses(measured: dict, jobs: dict[str, Job]) -> None:
-    for name, job in jobs.items():
-        losses = [own.first_loss for (work, _), own in measured.items() if work == name and own]
-        print(f"First losses of {name}:", *(f"{loss:.5f}" for loss in losses))
-        if losses and not np.ptp(losses) <= LOSS_TOLERANCE.get((job.workload.method, job.dtype), 0.03):
-            raise SystemExit("The sides computed different losses, so their times cannot be compared.")
+    if not all(agree):
+        raise SystemExit("Our side failed, or the sides computed different losses, so not all times can be compared.")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--only", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--only", nargs="+", choices=[*WORKLOADS, *COMMANDS])
     parser.add_argument("--no-compile", action="store_true", help="leave out torch.compile")
-    parser.add_argument("--dtype", choices=("float32", "bfloat16"))
-    parser.add_argument("--steps", type=int, help="of an episode, 3 or more; 100 on a GPU, else 5")
-    parser.add_argument("--whole", action="store_true", help="time whole episodes on a CPU too")
-    arguments, started = parser.parse_args(), time.monotonic()
-    if arguments.steps is not None and arguments.steps < 3:
-        parser.error("--steps must be 3 or more, since the first and the last are not timed")
-    gpu = all(in_new_process(math.inf, side, "has_gpu") for side in ("engine_side", "peer_side"))
-    dtype, whole = arguments.dtype or ("bfloat16" if gpu else "float32"), gpu or arguments.whole
+    parser.add_argument("--dtype", nargs="+", choices=("float32", "bfloat16"))
+    parser.add_argument("--rounds", type=int, help="how often each side is timed")
+    parser.add_argument("--check", action="store_true", help="check the gradients on a CPU too")
+    (arguments, flags), started = parser.parse_known_args(), time.monotonic()
+    if unknown := [flag for flag in flags if not flag.startswith("--config.")]:
+        parser.error(f"unrecognised arguments: {' '.join(unknown)}")
+    # The sides share the GPU. The engine sizes its batches to its share.
+    os.environ.update(XLA_PYTHON_CLIENT_PREALLOCATE="false", XLA_PYTHON_CLIENT_MEM_FRACTION="0.25")
+    gpu = all(in_new_process(side, "has_gpu") for side in ("engine_side", "peer_side"))
+    arguments.only = arguments.only or [*WORKLOADS, *([] if gpu else COMMANDS)]
     with tempfile.TemporaryDirectory() as folder:
-        steps = arguments.steps or (100 if gpu else 5)
-        jobs = {name: Job(WORKLOADS[name][1], Path(folder), gpu, dtype, steps, whole) for name in arguments.only}
-        in_new_process(math.inf, "peer_side", "write_models", Path(folder))
-        step_flops = dict(zip(jobs, in_new_process(math.inf, "engine_side", "step_flops", *jobs.values()), strict=True))
-        rates = [
-            in_new_process(math.inf, side, "rate", jobs[arguments.only[0]]) for side in ("engine_side", "peer_side")
-        ]
-        measured = measure_all(jobs, not arguments.no_compile, started + GPU_SECONDS if gpu else math.inf)
-    print(
-        f"{dtype} on the {'GPU' if gpu else 'CPU'}. Large matrix products reach {rates[0] / 1e9:,.0f} GFLOP/s in JAX "
-        f"and {rates[1] / 1e9:,.0f} in PyTorch; shares are of the higher.\n"
-    )
-    print_table(measured, step_flops, max(rates), whole)
-    check_losses(measured, jobs)
+        try:
+            if WORKLOADS.keys() & arguments.only:
+                job = Job(WORKLOADS["tir5"], Path(folder), gpu, "float32", OURS)
+                time_steps(arguments, job, started + GPU_SECONDS if gpu else math.inf)
+        finally:
+            for process in multiprocessing.active_children():
+                process.kill()
+        for name in (name for name in COMMANDS if name in arguments.only):
+            print()
+            COMMANDS[name](flags, Path(folder) / name)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """The paper's TIR recipe in PyTorch with transformers and PEFT: fused attention, and prompts cut to their length."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import peft
@@ -32,7 +32,7 @@ def write_random_clip(folder: Path, names: Sequence[str]) -> None:
 class Tir:
     """With `dtype` bfloat16, the frozen linear layers are stored in it, so that autocast need not convert them."""
 
-    def __init__(self, folder: Path, names: Sequence[str], device: str, dtype: torch.dtype, compiled: bool) -> None:
+    def __init__(self, folder: Path, names: Sequence[str], device: str, dtype: torch.dtype, compiler: Callable) -> None:
         self.model = model = transformers.CLIPModel.from_pretrained(folder, attn_implementation="sdpa")
         lora = peft.LoraConfig(
             r=16, lora_alpha=8, use_rslora=True, lora_dropout=0.25, target_modules=["q_proj", "k_proj", "v_proj"]
@@ -49,8 +49,7 @@ class Tir:
         self.weight_by_sum = torch.tensor(WEIGHT_BY_SUM, device=device)
         self.adapters = [weight for weight in model.parameters() if weight.requires_grad]
         self.start = [weight.detach().clone() for weight in (self.context, *self.adapters)]
-        if compiled:
-            self.texts, self.embed = (torch.compile(tower, dynamic=False) for tower in (self.texts, self.embed))
+        self.texts, self.embed = compiler(self.texts), compiler(self.embed)
 
     def begin(self) -> None:
         with torch.no_grad():
@@ -90,6 +89,7 @@ class Tir:
 
     def step(self, pixels: torch.Tensor, labels: torch.Tensor, scale: float, chunk: int) -> torch.Tensor:
         """Accumulates the gradient over chunks of images. The text tower runs once."""
+        torch.compiler.cudagraph_mark_step_begin()
         classes, scoring = self.texts()
         shared, total = classes.detach().requires_grad_(), 0
         for part, own in zip(pixels.split(chunk), labels.split(chunk), strict=True):

@@ -10,12 +10,20 @@ import numpy as np
 
 NAMES = ("annual crop land", "forest", "highway or road", "river", "sea or lake")
 SIDE = 224
+OURS, EAGER, COMPILED, GRAPHS = "cdfsl_jax", "PyTorch", "`torch.compile`", "the same with CUDA graphs"
 
 
 class Workload(NamedTuple):
+    title: str
     method: str
-    shot: int
+    shot: int = 5
     views: int = 1
+    rounds: int = 3
+    """How many steps are timed on a CPU."""
+
+    @property
+    def is_launch_bound(self) -> bool:
+        return self.method == "tir" and self.views == 1
 
     def images(self, queries: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The support images, their labels and the queries. Each image has a colour, so that their losses differ."""
@@ -26,31 +34,47 @@ class Workload(NamedTuple):
         return images[: len(labels)], labels, images[len(labels) :]
 
 
+# Five views of one image are as much work as five images, so one row serves for both.
+WORKLOADS = {
+    "tir5": Workload("TIR, 5 images", "tir", shot=1, rounds=7),
+    "tir25": Workload("TIR, 25 images", "tir"),
+    "awcol": Workload("AWCoL, 100 images", "awcol"),
+    "pretrain": Workload("Pre-training, 100 images", "pretrain"),
+    "encode": Workload("Encoding one image", "encode", rounds=5),
+    "tir125": Workload("TIR, 125 images", "tir", views=5, rounds=1),
+}
+
+
 class Job(NamedTuple):
     workload: Workload
     folder: Path
     """Holds the models and the compilation caches."""
     gpu: bool
     dtype: str
-    steps: int
-    whole: bool
-    """Whether to time a whole episode too, after the one that compiles."""
+    mode: str
 
-    def cache(self, side: str) -> str:
-        return str(self.folder / "-".join(map(str, (side, *self.workload))))
+    @property
+    def steps(self) -> int:
+        """In a round. On a GPU that is a whole episode, with its start and its prediction."""
+        if self.workload.method == "encode":
+            return 1000 if self.gpu else 12
+        return 100 if self.gpu else 1
 
     @property
     def queries(self) -> int:
-        return 75 if self.whole or self.workload.method == "awcol" else 5
+        return 75 if self.gpu or self.workload.method != "tir" else 5
+
+    def images_to_encode(self) -> np.ndarray:
+        return np.resize(self.workload.images(0)[0], (self.steps, SIDE, SIDE, 3))
 
 
-class Measurement(NamedTuple):
-    step_seconds: np.ndarray
-    """Of each timed step, divided by the number of episodes that it advanced."""
-    episode_seconds: float | None
-    compile_seconds: float | None
+class Round(NamedTuple):
+    seconds: float
+    """For each step of each episode."""
+    loss: float
+    """Of its first step. For encoding, the first image's mean feature."""
     peak_bytes: int
-    first_loss: float
+    compile_seconds: float | None
 
 
 def peak_of_process() -> int:

@@ -16,6 +16,7 @@ from cdfsl_jax.methods.finetune import Finetune
 from cdfsl_jax.methods.method import Recipe
 from cdfsl_jax.methods.registry import find_recipe, recipe_name
 from cdfsl_jax.models.loading import MAX_IMAGE_SIZE, ModelConfig, fastest_dtype
+from cdfsl_jax.plugins import is_plugin
 
 
 @dataclass(frozen=True)
@@ -90,7 +91,14 @@ def with_dtype(experiment: Experiment, dtype: str | None = None) -> Experiment:
     """Settles `model.dtype=auto`: as the precision that a stored run has, or else as the faster one here."""
     if experiment.model.dtype != "auto":
         return experiment
-    return replace(experiment, model=replace(experiment.model, dtype=dtype or fastest_dtype(experiment.models())))
+    dtype = dtype or fastest_dtype(experiment.models(), names_plugin(experiment.to_dict()))
+    return replace(experiment, model=replace(experiment.model, dtype=dtype))
+
+
+def names_plugin(settings: dict[str, Any]) -> bool:
+    """Whether a method, an intervention or a model is somebody else's code."""
+    flat = traverse_util.flatten_dict(settings)
+    return any(key[-1] in ("name", "sink") and key[0] != "data" and is_plugin(name) for key, name in flat.items())
 
 
 def check_seed(seed: int) -> None:

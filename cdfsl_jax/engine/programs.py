@@ -13,11 +13,11 @@ from jax._src import compilation_cache
 
 from cdfsl_jax import cache
 from cdfsl_jax.digests import digest
-from cdfsl_jax.engine.experiment import Experiment, deciding_settings
+from cdfsl_jax.engine.experiment import Experiment, deciding_settings, names_plugin
 from cdfsl_jax.methods.method import Method, Setting
+from cdfsl_jax.models.backbone import Backbone
 from cdfsl_jax.models.resnet import ResNet
 from cdfsl_jax.models.vit import VisionTransformer
-from cdfsl_jax.plugins import is_plugin
 
 # JAX does not promise that a later version can run these, but an entry is never read by another version.
 _UNSTABLE_CALLS = ("__cudnn$fmhaSoftmax", "__cudnn$fmhaSoftmaxBackward")
@@ -68,20 +68,23 @@ class Traces:
 
     @classmethod
     def of(cls, experiment: Experiment, setting: Setting, method: Method) -> Self:
-        """Only our own code has an identity, since the cache's key covers our source and nobody else's."""
-        settings = deciding_settings(experiment.to_dict())
-        settings = {key: value for key, value in settings.items() if not key.startswith("data.")}
         backbones = [backbone for backbone in (setting.backbone, setting.partner) if backbone]
+        sizes = setting.way, setting.shot, setting.microbatch
+        return cls.of_settings(experiment.to_dict(), backbones, sizes, method.class_inputs)
+
+    @classmethod
+    def of_settings(cls, settings: dict[str, Any], backbones: Sequence[Backbone], *other_inputs: Any) -> Self:
+        """Only our own code has an identity, since the cache's key covers our source and nobody else's."""
         if (
             not _is_keeping
-            or any(isinstance(value, str) and is_plugin(value) for value in settings.values())
+            or names_plugin(settings)
             or any(type(backbone.module) not in (VisionTransformer, ResNet) for backbone in backbones)
         ):
             return cls()
+        settings = {key: value for key, value in deciding_settings(settings).items() if not key.startswith("data.")}
         models = [(b.module, b.text and b.text.module, b.mean, b.std, b.fingerprint()) for b in backbones]
-        sizes = setting.way, setting.shot, setting.microbatch
         machine = jax.local_devices()[0].device_kind, sorted(jax.config.values.items())
-        return cls(repr((settings, models, sizes, digest(method.class_inputs), machine)))
+        return cls(repr((settings, models, digest(other_inputs), machine)))
 
     def value(self, name: Any, compute: Callable[[], Any]) -> Any:
         """Something that only tracing tells, in the forms that `cache.remembered` takes."""

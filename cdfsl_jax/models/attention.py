@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from cdfsl_jax.models.precision import einsum
+from cdfsl_jax.models.recomputation import keep
 
 Edit = Callable[[jax.Array], jax.Array]
 
@@ -46,23 +47,52 @@ def plain_attention(tokens: jax.Array, index: jax.Array, carry: Any, default: Su
     return default(tokens), carry
 
 
-def attention_probabilities(
-    query: jax.Array, key: jax.Array, heads: int, causal: bool = False, edit: Edit | None = None
-) -> jax.Array:
+def attention_probabilities(query: jax.Array, key: jax.Array, heads: int, causal: bool = False) -> jax.Array:
     """[b, t, d] and [b, s, d] to [b, h, t, s], in float32."""
-    query, key = (einops.rearrange(x, "b t (h c) -> b h t c", h=heads) for x in (query, key))
-    logits = einsum("bhtc,bhsc->bhts", query * query.shape[-1] ** -0.5, key, preferred_element_type=jnp.float32)
-    if edit:
-        logits = edit(logits)
-    if causal:
-        logits = jnp.where(jnp.tri(logits.shape[-1], dtype=bool), logits, -jnp.inf)
-    return jax.nn.softmax(logits)
+    return jax.nn.softmax(_logits(query, key, heads, causal))
 
 
 def attend(
     query: jax.Array, key: jax.Array, value: jax.Array, heads: int, causal: bool = False, edit: Edit | None = None
 ) -> jax.Array:
     """Multi-head attention on [b, t, d] arrays."""
-    probabilities = attention_probabilities(query, key, heads, causal, edit).astype(value.dtype)
-    mixed = einsum("bhts,bhsc->bhtc", probabilities, einops.rearrange(value, "b t (h c) -> b h t c", h=heads))
+    mixed = _mix(_logits(query, key, heads, causal, edit), _by_head(value, heads))
     return einops.rearrange(mixed, "b h t c -> b t (h c)")
+
+
+def _by_head(vectors: jax.Array, heads: int) -> jax.Array:
+    return einops.rearrange(vectors, "b t (h c) -> b h t c", h=heads)
+
+
+def _logits(query: jax.Array, key: jax.Array, heads: int, causal: bool, edit: Edit | None = None) -> jax.Array:
+    query, key = _by_head(query, heads), _by_head(key, heads)
+    logits = einsum("bhtc,bhsc->bhts", query * query.shape[-1] ** -0.5, key, preferred_element_type=jnp.float32)
+    if edit:
+        logits = edit(logits)
+    return jnp.where(jnp.tri(logits.shape[-1], dtype=bool), logits, -jnp.inf) if causal else logits
+
+
+@jax.custom_jvp
+def _mix(logits: jax.Array, values: jax.Array) -> jax.Array:
+    """`softmax(logits) @ values`, with fewer passes over the [t, s] matrices (Dao et al., NeurIPS 2022)."""
+    return _mix_and_normalizer(logits, values)[0]
+
+
+def _mix_and_normalizer(logits: jax.Array, values: jax.Array) -> tuple[jax.Array, jax.Array]:
+    peak = logits.max(axis=-1, keepdims=True)
+    weights = jnp.exp(logits - peak)
+    total = weights.sum(axis=-1, keepdims=True)
+    return (_weighted(weights, values) / total).astype(values.dtype), peak + jnp.log(total)
+
+
+@_mix.defjvp
+def _mix_derivative(inputs: tuple[jax.Array, jax.Array], tangents: tuple[jax.Array, jax.Array]) -> Any:
+    (logits, values), (mixed, normalizer) = inputs, map(keep, _mix_and_normalizer(*inputs))
+    probabilities = jnp.exp(logits - normalizer)
+    shift = probabilities * tangents[0]
+    change = _weighted(shift, values) + _weighted(probabilities, tangents[1])
+    return mixed, (change - shift.sum(axis=-1, keepdims=True) * mixed).astype(values.dtype)
+
+
+def _weighted(weights: jax.Array, values: jax.Array) -> jax.Array:
+    return einsum("bhts,bhsc->bhtc", weights.astype(values.dtype), values)

@@ -95,15 +95,15 @@ def load_backbone(config: ModelConfig) -> Backbone:
     )
 
 
-def fastest_dtype(models: Sequence[ModelConfig]) -> str:
-    """On a CPU, only a transformer's products are known to gain from bfloat16."""
+def fastest_dtype(models: Sequence[ModelConfig], has_plugin: bool) -> str:
+    """On a CPU, only a transformer's products gain from bfloat16, and only in our own code."""
     device = jax.local_devices()[0]
     if choice := os.environ.get("CDFSL_AUTO_DTYPE"):
         require_choice("CDFSL_AUTO_DTYPE", choice, ("float32", "bfloat16"))
         return choice
     gains = is_bfloat16_faster(device) and (
         device.platform != "cpu"
-        or all(not is_plugin(m.name) and isinstance(load_backbone(m).module, VisionTransformer) for m in models)
+        or (not has_plugin and all(isinstance(load_backbone(m).module, VisionTransformer) for m in models))
     )
     return "bfloat16" if gains else "float32"
 

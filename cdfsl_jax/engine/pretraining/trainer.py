@@ -10,6 +10,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from cdfsl_jax.data.episodes import EpisodeImages
 from cdfsl_jax.engine.pretraining.settings import Pretraining
+from cdfsl_jax.engine.programs import UNKEPT, Traces
 from cdfsl_jax.engine.stacking import stack_filled
 from cdfsl_jax.models.backbone import Backbone
 from cdfsl_jax.models.protonet import PrototypicalNetwork
@@ -42,7 +43,9 @@ class Trainer:
             backbone.module, settings.episodes.way, config.normalize, config.logit_scale
         )
         self._optimizer = optax.adam(config.learning_rate)
-        self._step = jax.jit(self._update, donate_argnums=0, out_shardings=self._everywhere)
+        # A kept program is one device's, and this one spans them all.
+        traces = Traces.of_settings(settings.to_dict(), [backbone]) if len(self.devices) == 1 else UNKEPT
+        self._step = jax.jit(traces.function("update", self._update), donate_argnums=0, out_shardings=self._everywhere)
         self._validate = jax.jit(
             lambda variables, batch: self._score(variables, batch, train=False)[1], out_shardings=self._everywhere
         )
