@@ -5,7 +5,7 @@ import pytest
 from cdfsl_jax import InputError
 from cdfsl_jax.config import load_config, to_experiment
 from cdfsl_jax.main import main
-from tests.helpers import MAIN, command, episodes_in, small_flags
+from tests.helpers import MAIN, command, small_flags
 
 
 def test_the_paper_preset_is_the_released_recipe():
@@ -104,18 +104,3 @@ def test_an_error_is_one_line_and_a_failure_status():
     refused = command(MAIN)
     assert (refused.returncode, refused.stdout) == (1, "")
     assert refused.stderr == "Error: No config was given. Add --config=configs/tir.py for the demo.\n"
-
-
-def test_compiled_programs_are_kept_and_a_damaged_one_is_compiled_again(models, colours, tmp_path, monkeypatch):
-    monkeypatch.delenv("JAX_COMPILATION_CACHE_DIR")
-    arguments = [*MAIN, "--config=configs/tir.py", *small_flags(models["clip"], colours), "--config.method.sink=none"]
-    arguments += ["--config.method.steps=1", "--config.method.lora.vision_blocks=3"]
-    for name in ("first", "second"):
-        finished = command([*arguments, f"--workdir={tmp_path / name}"], CDFSL_CACHE=str(tmp_path))
-        assert finished.returncode == 0, finished.stderr
-        programs = list((tmp_path / "compiled").iterdir())
-        assert programs
-        for path in programs:
-            path.write_bytes(path.read_bytes()[:-20])
-    first, second = (episodes_in(tmp_path / name)[1]["probabilities"] for name in ("first", "second"))
-    assert first == second

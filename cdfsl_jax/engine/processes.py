@@ -52,9 +52,8 @@ def own_gpus(environment: Mapping[str, str]) -> list[int] | None:
     if not (visible and tasks_by_node) or "JAX_LOCAL_DEVICE_IDS" in environment:
         return None
     gpus = list(range(len(visible.split(","))))
-    binding = environment.get("SLURM_GPU_BIND") or environment.get("SLURM_TRES_BIND", "")
-    has_own = "SLURM_GPUS_PER_TASK" in environment or "gpu" in environment.get("SLURM_TRES_PER_TASK", "")
-    if (has_own or binding) and "none" not in binding:
+    is_unbound = "none" in environment.get("SLURM_GPU_BIND", "") + environment.get("SLURM_TRES_BIND", "")
+    if ("SLURM_GPUS_PER_TASK" in environment or "gpu" in environment.get("SLURM_TRES_PER_TASK", "")) and not is_unbound:
         return gpus
     counts = re.findall(r"(\d+)(?:\(x(\d+)\))?", tasks_by_node)
     tasks = [int(count) for count, nodes in counts for _ in range(int(nodes or 1))][int(environment["SLURM_NODEID"])]

@@ -96,7 +96,10 @@ class Traces:
         def call(*arguments: Any) -> Any:
             leaves, structure = jax.tree.flatten(arguments)
             shapes = [jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) for leaf in leaves]
-            kept = self.value((name, structure, shapes), lambda: _export(function, structure, shapes))
+            try:
+                kept = self.value((name, structure, shapes), lambda: _export(function, structure, shapes))
+            except (ValueError, NotImplementedError):  # JAX exports only some kernels. Other errors come again.
+                return function(*arguments)
             outputs = jax.export.deserialize(bytearray(kept["program"])).call(*leaves)
             return _fill(kept["outline"], iter(outputs))
 

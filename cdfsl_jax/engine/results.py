@@ -122,5 +122,12 @@ def _control(name: str, rows: list[_Scores]) -> dict[str, float | None]:
 
 
 def _shortest(values: np.ndarray) -> Any:
-    """The shortest decimals that read back as the same float32 values."""
-    return values.astype(np.float32).astype(str).astype(float).tolist()
+    """Rounds to the fewest digits, of 7 to 9, that read back as the same float32 values. Printing is far slower."""
+    exact = values.astype(np.float32).astype(float)
+    magnitudes = np.floor(np.log10(np.abs(exact), out=np.zeros_like(exact), where=exact != 0))
+    shortest = exact
+    for digits in (9, 8, 7):
+        scales = 10 ** (digits - 1 - magnitudes)
+        rounded = np.round(exact * scales) / scales
+        shortest = np.where(rounded.astype(np.float32) == exact, rounded, shortest)
+    return shortest.tolist()

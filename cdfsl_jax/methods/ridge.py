@@ -77,8 +77,14 @@ def solve(
     centred = gram - to_centre - to_centre[:, None] + shares @ to_centre
     scales = jax.lax.rsqrt(jnp.maximum(jnp.diag(centred), 1e-6))
     kernel = centred * scales * scales[:, None] + intercept
-    inverse = jnp.linalg.inv(kernel + jnp.diag(ridge / (count * shares)))
+    inverse = _invert(kernel + jnp.diag(ridge / (count * shares)))
     targets = memberships / memberships.sum(axis=1, keepdims=True) - 1 / way
     coefficients = inverse @ (targets - (prior - shares @ prior))
     left_out = targets - coefficients / jnp.diag(inverse)[:, None]
     return Solution(shares, scales[:, None] * coefficients, intercept * coefficients.sum(axis=0), left_out)
+
+
+def _invert(matrix: jax.Array) -> jax.Array:
+    """On a CPU, a batched inversion blocks a thread of XLA's until others help, so two at once can deadlock."""
+    invert = jax.custom_batching.sequential_vmap(jnp.linalg.inv) if jax.default_backend() == "cpu" else jnp.linalg.inv
+    return invert(matrix)

@@ -79,12 +79,12 @@ def test_writers_may_share_the_cache(colours):
 def test_a_cache_that_cannot_be_written_costs_only_time(colours, folder, caplog):
     folder.touch()
     assert encoded_count(load("folder", colours)) == 6
-    assert caplog.text.count("features are not kept on disk") == 1
+    assert caplog.text.count("the cache cannot be written") == 1
 
 
 def test_a_run_gives_the_same_with_and_without_the_cache(models, colours, folder, tmp_path):
     for name, cache in (("without", False), ("cold", True), ("warm", True)):
         cdfsl.run(small_experiment(cdfsl.ProtoNet(), models["dinov2"], colours, cache=cache), tmp_path / name)
-        assert folder.exists() == cache
+        assert (folder / "features-v1").exists() == cache
         for ours, theirs in zip(episodes_in(tmp_path / name), episodes_in(tmp_path / "without"), strict=True):
             np.testing.assert_allclose(ours["probabilities"], theirs["probabilities"], atol=1e-5)

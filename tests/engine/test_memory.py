@@ -67,14 +67,20 @@ def test_a_chosen_batch_that_does_not_fit_is_named(room_for, models, colours, tm
         cdfsl.run(small_experiment(MeanColour(), models["clip"], colours, count=8, episodes_per_device=4), tmp_path)
 
 
-def test_a_run_leaves_nothing_on_the_devices(models, colours, tmp_path):
-    def arrays():
+def test_a_run_frees_its_own_arrays_and_programs_and_not_the_callers(models, colours, tmp_path):
+    def held():
         gc.collect()
-        return len(jax.live_arrays())
+        return len(jax.live_arrays()), len(jax.devices()[0].client.live_executables())
 
-    before = arrays()
-    cdfsl.run(small_experiment(cdfsl.ProtoNet(), models["dinov2"], colours), tmp_path)
-    assert arrays() <= before
+    traces = []
+    mine = jax.jit(lambda x: traces.append(x.shape) or x + 1)
+    mine(0)
+    cdfsl.run(small_experiment(cdfsl.ProtoNet(), models["dinov2"], colours), tmp_path / "first")
+    before = held()
+    cdfsl.run(small_experiment(cdfsl.ProtoNet(logit_scale=2.0), models["dinov2"], colours), tmp_path / "second")
+    assert all(now <= then for now, then in zip(held(), before, strict=True))
+    mine(0)
+    assert len(traces) == 1
 
 
 def test_a_real_allocation_that_fails_names_the_microbatch(models, colours, tmp_path):

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import cdfsl_jax as cdfsl
+from cdfsl_jax.engine.results import _shortest
 from cdfsl_jax.engine.workdir import Workdir, default_workdir
 from tests.helpers import episodes_in, small_experiment, write_image
 from tests.plugin import MeanColour
@@ -46,6 +47,14 @@ def test_the_work_directory(experiment, colours, tmp_path):
     assert {"key": "method.name", "run": "zero_shot", "paper": "finetune"} in results["protocol_differences"]
     assert (results["devices"], results["dtype"]) == (["cpu"], "float32")
     assert {"jax", "flax", "cdfsl-jax"} <= results["versions"].keys()
+
+
+def test_recorded_numbers_are_short_and_read_back_exactly():
+    values = np.float32([0, 1, 0.1, -0.25, *np.exp(np.random.default_rng(0).uniform(-100, 20, 1000))])
+    written = _shortest(values)
+    np.testing.assert_array_equal(np.float32(written), values)
+    assert written[:4] == [0, 1, 0.1, -0.25]
+    assert max(len(repr(value)) for value in written if 1e-4 < value < 1) <= len("0.000123456789")
 
 
 def test_training_learns_the_classes(models, colours, tmp_path):

@@ -1,5 +1,6 @@
 """The fast recipe's parts against NumPy, SciPy and scikit-learn."""
 
+import re
 from dataclasses import replace
 
 import jax
@@ -86,6 +87,12 @@ def test_the_order_of_the_queries_does_not_matter_and_new_images_get_the_head():
     fitted = jax.jit(REGRESSION.fit)(None, task, None)
     guesses = jax.jit(REGRESSION.predict)(None, fitted, task, task.support).argmax(axis=1)
     np.testing.assert_array_equal(guesses, task.labels)
+
+
+def test_lapack_never_gets_a_batch_of_matrices_which_can_deadlock():
+    tasks = jax.tree.map(lambda leaf: np.stack([leaf] * 4), clusters(0, 0.5)[0])
+    program = jax.jit(jax.vmap(transductive)).lower(tasks).as_text()
+    assert set(re.findall(r"@lapack_sgetrf.* : \(tensor<(\w+)>", program)) == {"9x9xf32", "45x45xf32"}
 
 
 def test_descriptors_are_statistics_of_each_blocks_tokens_averaged_over_views(models):

@@ -23,6 +23,16 @@ def test_values_and_gradients_under_vmap(axes):
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-5), fused, plain)
 
 
+def test_plain_attention_has_jaxs_forward_derivative():
+    primals, tangents = map(tuple, np.random.default_rng(0).normal(size=(2, 3, 2, 5, 8)).astype(np.float32))
+    theirs = jax.jvp(
+        lambda *qkv: jax.nn.dot_product_attention(*(x[:, :, None] for x in qkv), is_causal=True)[:, :, 0],
+        primals,
+        tangents,
+    )
+    np.testing.assert_allclose(jax.jvp(lambda *qkv: attend(*qkv, 1, True), primals, tangents), theirs, atol=1e-5)
+
+
 def test_a_kernel_is_used_only_where_it_runs():
     assert agrees_here("xla", 5, 16, 2)
     assert agrees_here("cudnn", 5, 16, 2) <= (jax.default_backend() == "gpu")

@@ -4,7 +4,7 @@ import hashlib
 import http.server
 
 import pytest
-from safetensors.numpy import load_file
+from safetensors.numpy import load
 
 from tests import tiny_models
 from tests.helpers import MAIN, command, small_flags
@@ -12,15 +12,19 @@ from tests.helpers import MAIN, command, small_flags
 
 @pytest.fixture
 def hub(serve, models, tmp_path):
-    files = {path.name: path.read_bytes() for path in models["clip"].iterdir() if path.suffix != ".safetensors"}
-    files["flax_model.msgpack"] = tiny_models.as_flax_msgpack(load_file(models["clip"] / "model.safetensors"))
+    repositories = {
+        name: {path.name: path.read_bytes() for path in models[name].iterdir()} for name in ("clip", "pe_core")
+    }
+    repositories["clip"]["flax_model.msgpack"] = tiny_models.as_flax_msgpack(
+        load(repositories["clip"].pop("model.safetensors"))
+    )
     requested = []
 
     class Hub(http.server.BaseHTTPRequestHandler):
         def do_HEAD(self):
-            name, is_known = self.path.rpartition("/")[2], self.path.startswith("/lab/clip/resolve/")
+            _, _, repository, *_, name = self.path.split("/")
             requested.append(name)
-            body = files.get(name, b"") if is_known else b""
+            body, is_known = repositories.get(repository, {}).get(name, b""), repository in repositories
             self.send_response(200 if body else 404)
             if not body:
                 self.send_header("X-Error-Code", "EntryNotFound" if is_known else "RepoNotFound")
@@ -36,12 +40,15 @@ def hub(serve, models, tmp_path):
     return {"HF_ENDPOINT": serve(Hub), "HF_HOME": str(tmp_path / "hf"), "HF_HUB_CACHE": str(tmp_path / "hf")}, requested
 
 
-def test_a_fetched_model_also_loads_offline(hub, colours, tmp_path):
+@pytest.mark.parametrize(
+    ("name", "file"), [("lab/clip", "flax_model.msgpack"), ("lab/pe_core", "open_clip_config.json")]
+)
+def test_a_fetched_model_also_loads_offline(hub, colours, tmp_path, name, file):
     environment, requested = hub
-    arguments = [*MAIN, "--config=configs/zero_shot.py", *small_flags("lab/clip", colours)]
+    arguments = [*MAIN, "--config=configs/zero_shot.py", *small_flags(name, colours)]
     online = command([*arguments, f"--workdir={tmp_path / 'online'}"], **environment)
     assert online.returncode == 0, online.stderr
-    assert "flax_model.msgpack" in requested
+    assert file in requested
     requested.clear()
     offline = command([*arguments, f"--workdir={tmp_path / 'offline'}"], **environment, HF_HUB_OFFLINE="1")
     assert offline.returncode == 0, offline.stderr

@@ -119,6 +119,18 @@ def test_missing_and_damaged_files_are_named(clip, name, content, message):
         embeddings(clip)
 
 
+def test_files_that_change_in_place_are_not_served_from_the_cache(clip):
+    def observed():
+        backbone = load_backbone(ModelConfig(clip))
+        return [*embeddings(clip), backbone.fingerprint(), backbone.text.tokenize(["ab"]).ids]
+
+    before, tensors = observed(), load_file(clip / "model.safetensors")
+    save_file({name: np.asarray(1.1 * w) for name, w in tensors.items()}, clip / "model.safetensors")
+    vocabulary = json.loads((clip / "vocab.json").read_text())
+    (clip / "vocab.json").write_text(json.dumps(vocabulary | {"a": vocabulary["c"], "c": vocabulary["a"]}))
+    assert not any(map(np.array_equal, observed(), before))
+
+
 def test_an_image_size_between_patches_is_refused(models):
     with pytest.raises(InputError, match=r"patches are 4 px.* 20"):
         load_backbone(ModelConfig(models["clip"], image_size=18))

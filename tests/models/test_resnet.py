@@ -8,7 +8,7 @@ from cdfsl_jax import InputError, ModelConfig, load_backbone
 from cdfsl_jax.data.views import resize
 from cdfsl_jax.models.convolution import convolve, max_pool
 from cdfsl_jax.models.loading import variable_shapes
-from cdfsl_jax.models.resnet import RESNETS, ResNet
+from cdfsl_jax.models.resnet import RESNETS, ConvNorm, ResNet
 from tests import tiny_resnets
 from tests.helpers import import_oracle, load
 
@@ -46,6 +46,30 @@ def test_convolution_and_its_gradients_are_xlas(side, size, stride):
 def test_max_pooling_and_its_gradient_are_xlas(side):
     maps = jnp.asarray(np.random.default_rng(0).normal(size=(2, side, side, 3)))
     assert_same_values_and_gradients(max_pool, lambda x: nn.max_pool(x, (3, 3), (2, 2), ((1, 1), (1, 1))), maps)
+
+
+@pytest.mark.parametrize("batch_statistics", [False, True])
+def test_the_stem_is_flaxs_convolution_normalisation_and_pooling(monkeypatch, batch_statistics):
+    monkeypatch.setattr("cdfsl_jax.models.convolution._LARGE_POSITIONS", 0)
+    random = np.random.default_rng(0)
+    maps, kernel = jnp.asarray(random.normal(size=(3, 18, 18, 3))), jnp.asarray(random.normal(0, 0.1, (7, 7, 3, 4)))
+    norm = {"scale": jnp.array([1.5, -0.5, 0.2, -2]), "bias": jnp.array([0.1, 0.2, -0.3, 0])}
+    source = {"mean": jnp.arange(4.0) / 9, "var": jnp.arange(1.0, 5)}
+
+    def ours(maps, kernel, norm):
+        variables = {"params": {"kernel": kernel, "norm": norm}, "batch_stats": {"norm": source}}
+        pooled, new = ConvNorm(4, 7, 2, "float32", pools=True).apply(
+            variables, maps, batch_statistics, mutable="batch_stats"
+        )
+        return jnp.concatenate([pooled.ravel(), *jax.tree.leaves(new)])
+
+    def theirs(maps, kernel, norm):
+        maps = nn.Conv(4, (7, 7), 2, padding=3, use_bias=False).apply({"params": {"kernel": kernel}}, maps)
+        layer = nn.BatchNorm(not batch_statistics, momentum=0.9)
+        maps, new = layer.apply({"params": norm, "batch_stats": source}, maps, mutable="batch_stats")
+        return jnp.concatenate([nn.max_pool(maps, (3, 3), (2, 2), ((1, 1), (1, 1))).ravel(), *jax.tree.leaves(new)])
+
+    assert_same_values_and_gradients(ours, theirs, maps, kernel, norm)
 
 
 def test_bfloat16_follows_float32():

@@ -1,0 +1,114 @@
+"""Programs that a command keeps for the next one."""
+
+import sys
+from dataclasses import replace
+
+import jax
+import numpy as np
+import pytest
+
+import cdfsl_jax as cdfsl
+from cdfsl_jax.engine import programs
+from cdfsl_jax.methods.finetune import Tuner
+from tests.helpers import command, episodes_in, small_experiment, small_flags
+from tests.plugin import MeanColour
+
+TUNING = cdfsl.Finetune("coop,lora_vision", steps=2, augment=False, tir=cdfsl.TirConfig(blocks="3"))
+# Reports what a command imported, traced for keeping, and compiled.
+WATCHED = """
+import atexit, sys, jax
+from cdfsl_jax import cli, command_line, main
+from cdfsl_jax.engine import programs
+
+seen, export = set(), programs._export
+programs._export = lambda *arguments: seen.add("traced") or export(*arguments)
+jax.monitoring.register_event_listener(lambda event, **_: event.endswith("cache_misses") and seen.add("compiled"))
+atexit.register(lambda: print("Seen:", *sorted(seen | {"transformers"} & sys.modules.keys())))
+command_line.exit_after(main.main if sys.argv[1].startswith("--") else cli.dispatch)
+"""
+
+
+@pytest.fixture
+def keeping(monkeypatch):
+    monkeypatch.setattr(programs, "_is_keeping", True)
+
+
+@pytest.fixture
+def slow_parts(tmp_path, monkeypatch):
+    monkeypatch.delenv("JAX_COMPILATION_CACHE_DIR")
+
+    def run(*arguments):
+        done = command([sys.executable, "-c", WATCHED, *arguments], CDFSL_CACHE=str(tmp_path / "cache"))
+        assert done.returncode == 0, done.stderr
+        return done.stdout.splitlines()[-1].split()[1:]
+
+    return run
+
+
+def test_kept_programs_give_what_traced_ones_do_and_follow_the_settings(models, colours, tmp_path, monkeypatch):
+    def probabilities(name, recipe=TUNING):
+        cdfsl.run(small_experiment(recipe, models["clip"], colours, devices=2), tmp_path / name)
+        return [record["probabilities"] for record in episodes_in(tmp_path / name)]
+
+    traced = probabilities("traced")
+    monkeypatch.setattr(programs, "_is_keeping", True)
+    np.testing.assert_allclose(probabilities("cold"), traced, atol=1e-6)
+    monkeypatch.setattr(Tuner, "init", lambda *arguments: 1 / 0)
+    np.testing.assert_allclose(probabilities("warm"), traced, atol=1e-6)
+    with pytest.raises(ZeroDivisionError):
+        probabilities("other", replace(TUNING, logit_scale=3.0))
+
+
+def test_nobody_elses_code_is_kept(keeping, models, colours):
+    setting = cdfsl.Setting(cdfsl.load_backbone(cdfsl.ModelConfig(models["clip"])), ("a", "b"), 2, 1, 1)
+
+    def identity(recipe, model=models["clip"]):
+        return programs.Traces.of(small_experiment(recipe, model, colours), setting, cdfsl.Method(None)).identity
+
+    assert identity(TUNING)
+    assert not any([identity(MeanColour()), identity(replace(TUNING, sink="my:sink")), identity(TUNING, "my:model")])
+
+
+def test_a_function_that_cannot_be_exported_is_traced():
+    def doubled(x):
+        return jax.pure_callback(lambda x: 2 * x, x, x)
+
+    assert jax.jit(programs.Traces("identity").function("doubled", doubled))(np.float32(2)) == 4
+
+
+def test_a_second_command_starts_warm_and_torn_entries_heal(slow_parts, models, colours, tmp_path):
+    def run(name):
+        return slow_parts(
+            "--config=configs/zero_shot.py", *small_flags(models["clip"], colours), f"--workdir={tmp_path / name}"
+        )
+
+    assert run("cold") == ["compiled", "traced", "transformers"]
+    for path in (tmp_path / "cache/compiled").iterdir():
+        path.write_bytes(path.read_bytes()[:100])
+    assert [run("torn"), run("warm")] == [["compiled"], []]
+    cold, warm = ([record["probabilities"] for record in episodes_in(tmp_path / name)] for name in ("cold", "warm"))
+    assert cold == warm
+
+
+@pytest.mark.slow
+def test_a_second_prediction_starts_warm(slow_parts, models, colours, tmp_path):
+    flags = [f"--config.model.name={models['siglip']}", f"--config.partner.name={models['dinov2']}"]
+    slow_parts("fit", colours, f"--out={tmp_path / 'saved'}", *flags, "--config.partner.image_size=0")
+    seen = [slow_parts("predict", tmp_path / "saved", colours, f"--out={tmp_path}/{n}.csv") for n in (0, 1)]
+    assert seen == [["compiled", "traced"], []]
+    assert (tmp_path / "0.csv").read_text() == (tmp_path / "1.csv").read_text()
+
+
+def test_a_program_that_spans_hosts_is_never_read_from_the_cache():
+    events = []
+
+    def uses_cache():
+        events.clear()
+        jax.jit(lambda x: x + 1)(0)
+        return "/jax/compilation_cache/compile_requests_use_cache" in events
+
+    jax.monitoring.register_event_listener(listener := lambda event, **_: events.append(event))
+    with programs.always_compiling():
+        assert not uses_cache()
+    assert uses_cache()
+    jax.monitoring.unregister_event_listener(listener)
