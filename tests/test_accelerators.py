@@ -52,7 +52,7 @@ def hopper(monkeypatch):
 def test_jax_accepts_cudnns_gradient_at_any_length(hopper, tokens):
     gradient = jax.grad(lambda x: fused_attention.fused_attend(x, x, x, 12, "cudnn").astype(jnp.float32).sum())
     traced = jax.jit(jax.vmap(gradient)).trace(jax.ShapeDtypeStruct((2, 3, tokens, 768), jnp.bfloat16))
-    assert "__cudnn$fmhaSoftmaxBackward" in traced.lower(lowering_platforms=["cuda"]).as_text()
+    assert "__cudnn$fmhaSoftmaxBackward" in traced.lower(lowering_platforms=("cuda",)).as_text()
 
 
 @pytest.mark.parametrize(

@@ -60,7 +60,7 @@ def run(
         logger.info("There are no episodes left to run.")
         with directory.claim(attempt.shard, inputs, environment=None):
             return attempt.update_results()
-    settled = with_dtype(experiment, stored and stored_dtype(stored))
+    settled = with_dtype(experiment, stored_dtype(stored or {}))
     with settled.model.precision():
         return attempt.run_pending(settled, remaining, progress)
 

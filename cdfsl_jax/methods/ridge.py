@@ -81,10 +81,11 @@ def solve(
     targets = memberships / memberships.sum(axis=1, keepdims=True) - 1 / way
     coefficients = inverse @ (targets - (prior - shares @ prior))
     left_out = targets - coefficients / jnp.diag(inverse)[:, None]
-    return Solution(shares, scales[:, None] * coefficients, intercept * coefficients.sum(axis=0), left_out)
+    return Solution(shares, scales[:, None] * coefficients, coefficients.sum(axis=0) * intercept, left_out)
 
 
 def _invert(matrix: jax.Array) -> jax.Array:
     """On a CPU, a batched inversion blocks a thread of XLA's until others help, so two at once can deadlock."""
-    invert = jax.custom_batching.sequential_vmap(jnp.linalg.inv) if jax.default_backend() == "cpu" else jnp.linalg.inv
-    return invert(matrix)
+    if jax.default_backend() != "cpu":
+        return jnp.linalg.inv(matrix)
+    return jax.custom_batching.sequential_vmap(jnp.linalg.inv)(matrix)

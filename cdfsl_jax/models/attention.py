@@ -11,6 +11,7 @@ from cdfsl_jax.models.precision import einsum
 from cdfsl_jax.models.recomputation import keep
 
 Edit = Callable[[jax.Array], jax.Array]
+_MIXING = "bhts,bhsc->bhtc"
 
 
 class Sublayer(Protocol):
@@ -82,7 +83,8 @@ def _mix_and_normalizer(logits: jax.Array, values: jax.Array) -> tuple[jax.Array
     peak = logits.max(axis=-1, keepdims=True)
     weights = jnp.exp(logits - peak)
     total = weights.sum(axis=-1, keepdims=True)
-    return (_weighted(weights, values) / total).astype(values.dtype), peak + jnp.log(total)
+    mixed = einsum(_MIXING, weights.astype(values.dtype), values) / total
+    return mixed.astype(values.dtype), peak + jnp.log(total)
 
 
 @_mix.defjvp
@@ -90,9 +92,6 @@ def _mix_derivative(inputs: tuple[jax.Array, jax.Array], tangents: tuple[jax.Arr
     (logits, values), (mixed, normalizer) = inputs, map(keep, _mix_and_normalizer(*inputs))
     probabilities = jnp.exp(logits - normalizer)
     shift = probabilities * tangents[0]
-    change = _weighted(shift, values) + _weighted(probabilities, tangents[1])
+    terms = (shift, values), (probabilities, tangents[1])
+    change = sum(jnp.einsum(_MIXING, weights.astype(values.dtype), rows) for weights, rows in terms)
     return mixed, (change - shift.sum(axis=-1, keepdims=True) * mixed).astype(values.dtype)
-
-
-def _weighted(weights: jax.Array, values: jax.Array) -> jax.Array:
-    return einsum("bhts,bhsc->bhtc", weights.astype(values.dtype), values)

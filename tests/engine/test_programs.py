@@ -76,6 +76,7 @@ def test_a_function_that_cannot_be_exported_is_traced():
     assert jax.jit(programs.Traces("identity").function("doubled", doubled))(np.float32(2)) == 4
 
 
+@pytest.mark.slow
 def test_a_second_command_starts_warm_and_torn_entries_heal(slow_parts, models, colours, tmp_path):
     def run(name):
         return slow_parts(
