@@ -8,7 +8,7 @@ import numpy as np
 from PIL import Image
 from workloads import NAMES, Workload, seconds_of
 
-ROUNDS = 3
+ROUNDS = 5
 PEER_SCRIPT = """
 import numpy, pathlib, sys, torch, transformers
 from PIL import Image

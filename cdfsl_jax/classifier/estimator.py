@@ -3,12 +3,10 @@
 import logging
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
-from flax import traverse_util
 from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.utils.validation import check_is_fitted
 
@@ -16,6 +14,7 @@ from cdfsl_jax.classifier import storage
 from cdfsl_jax.classifier.diagnosis import LeaveOneOut, diagnose
 from cdfsl_jax.classifier.images import ImageLike, Images, PathLike, as_sequence
 from cdfsl_jax.classifier.model import Sizes, TaskModel
+from cdfsl_jax.classifier.opening import open_classifier
 from cdfsl_jax.data.sources import DataConfig, load_dataset
 from cdfsl_jax.engine.experiment import ExecutionConfig, Experiment, PartnerConfig, with_dtype
 from cdfsl_jax.engine.protocol import default_experiment
@@ -23,7 +22,6 @@ from cdfsl_jax.errors import InputError, abridge, counted, require
 from cdfsl_jax.methods.fast import Fast
 from cdfsl_jax.methods.method import Recipe
 from cdfsl_jax.models.loading import ModelConfig, load_backbone
-from cdfsl_jax.plugins import is_plugin
 
 MAX_IMAGES = 10_000
 _STORED_KEYS = ("method", "model", "partner", "seed", "execution")
@@ -128,39 +126,16 @@ class Classifier(ClassifierMixin, BaseEstimator):
             model, partner: where the same weights are now, if they have moved.
             trust_plugins: allows a classifier to name `my_package.module:factory`, which runs that code.
         """
-        folder = Path(folder).expanduser()
-        description, arrays = storage.read(folder)
-        try:
-            settings, checksums = description["settings"], description["weights_sha256"]
-            classes, names = np.array(description["classes"]), tuple(description["descriptions"])
-            sizes, view = Sizes(description["labelled"], description["unlabelled"]), description["view"]
-            flat = traverse_util.flatten_dict(settings)
-            plugins = [name for key, name in flat.items() if key[-1] in ("name", "sink") and is_plugin(name)]
-        except (KeyError, TypeError, AttributeError, AssertionError) as error:
-            raise storage.damaged(folder) from error
-        require(
-            trust_plugins or not plugins,
-            f"The classifier in {folder} would run the code {abridge(plugins)}. If you trust it, set trust_plugins.",
+        task_model, arrays, classes, checksums = open_classifier(
+            Path(folder).expanduser(), model, partner, trust_plugins
         )
-        for role, name in (("model", model), ("partner", partner)):
-            if name:
-                require(role in settings, f"The classifier in {folder} has no {role}. Leave that out.")
-                settings[role]["name"] = str(name)
-        experiment = replace(Experiment.from_dict(settings), data=DataConfig(view=view))
-        backbones = [
-            _pinned_backbone(*arguments)
-            for arguments in zip(("model", "partner"), experiment.models(), checksums, strict=False)
-        ]
-        task_model = TaskModel(experiment, backbones, names, sizes)
-        shapes = {path: list(leaf.shape) for path, leaf in arrays.items()}
-        if shapes != task_model.needed or not len(classes) == len(names) or len(backbones) != len(experiment.models()):
-            raise storage.damaged(folder)
+        experiment = task_model.experiment
         loaded = cls(
             experiment.method,
             experiment.model,
             experiment.partner,
-            descriptions=dict(zip(classes.tolist(), names, strict=True)),
-            view=view,
+            descriptions=dict(zip(classes.tolist(), task_model.class_names, strict=True)),
+            view=experiment.data.view,
             seed=experiment.seed,
             execution=experiment.execution,
         )
@@ -209,12 +184,3 @@ def _number_labels(given: list[Any], images: int) -> tuple[np.ndarray, np.ndarra
     classes, labels = np.unique(given, return_inverse=True)
     require(len(classes) >= 2, f"A classifier needs two classes or more, but there is only {classes.tolist()}.")
     return classes, labels
-
-
-def _pinned_backbone(role: str, config: ModelConfig, checksum: str) -> Any:
-    cure = f"Give the folder with the weights that it was fitted on as --{role}."
-    is_absent = Path(config.name).is_absolute() and not Path(config.name).is_dir()
-    require(not is_absent, f"The classifier's {role} {config.name} is not on this machine. {cure}")
-    backbone = load_backbone(config)
-    require(backbone.fingerprint() == checksum, f"{config.name} has other weights than the classifier's {role}. {cure}")
-    return backbone

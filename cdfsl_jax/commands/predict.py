@@ -17,8 +17,8 @@ import numpy as np
 from absl import flags
 
 from cdfsl_jax import command_line
-from cdfsl_jax.classifier.estimator import Classifier
 from cdfsl_jax.classifier.images import find_images
+from cdfsl_jax.classifier.opening import open_classifier
 from cdfsl_jax.classifier.table import write_predictions
 from cdfsl_jax.engine.progress import progress_bar
 from cdfsl_jax.errors import InputError, abridge, counted, require
@@ -42,17 +42,19 @@ def run(argv: Sequence[str]) -> None:
     )
     total = sum(1 for _ in find_images(*sources))
     require(total, f"There are no images in {abridge(sources)}. Check the path.")
-    classifier = Classifier.load(folder, model=values.model, partner=values.partner, trust_plugins=values.trust_plugins)
+    model, arrays, classes, _ = open_classifier(
+        Path(folder).expanduser(), values.model, values.partner, values.trust_plugins
+    )
 
     def readable() -> Iterator[tuple[Any, np.ndarray]]:
         with progress_bar(counted(total, "image", "images"), total, 0, visible=True) as bar:
-            for image, row in classifier.predict_each(find_images(*sources)):
+            for image, row in model.probabilities(arrays, find_images(*sources)):
                 if isinstance(row, InputError):
                     bar.write(str(row), file=sys.stderr)
                 else:
                     yield image, row
                 bar.update()
 
-    written = write_predictions(out, classifier.classes_.tolist(), readable())
+    written = write_predictions(out, classes.tolist(), readable())
     print(f"Wrote {counted(written, 'prediction', 'predictions')} to {out}.")
     require(written >= total, f"{counted(total - written, 'image', 'images')} could not be read; see above.")

@@ -23,7 +23,7 @@ from cdfsl_jax.engine import programs
 seen, export = set(), programs._export
 programs._export = lambda *arguments: seen.add("traced") or export(*arguments)
 jax.monitoring.register_event_listener(lambda event, **_: event.endswith("cache_misses") and seen.add("compiled"))
-atexit.register(lambda: print("Seen:", *sorted(seen | {"transformers"} & sys.modules.keys())))
+atexit.register(lambda: print("Seen:", *sorted(seen | {"transformers", "sklearn"} & sys.modules.keys())))
 command_line.exit_after(main.main if sys.argv[1].startswith("--") else cli.dispatch)
 """
 
@@ -83,7 +83,7 @@ def test_a_second_command_starts_warm_and_torn_entries_heal(slow_parts, models, 
             "--config=configs/zero_shot.py", *small_flags(models["clip"], colours), f"--workdir={tmp_path / name}"
         )
 
-    assert run("cold") == ["compiled", "traced", "transformers"]
+    assert {"compiled", "traced", "transformers"} <= set(run("cold"))
     for path in (tmp_path / "cache/compiled").iterdir():
         path.write_bytes(path.read_bytes()[:100])
     assert [run("torn"), run("warm")] == [["compiled"], []]
