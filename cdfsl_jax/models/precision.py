@@ -15,9 +15,28 @@ from cdfsl_jax.cache import remembered
 _LEAST_GAIN = 1.5  # Of a large product. A step gains less, since it also converts and normalises.
 
 
+def is_emulated(array: jax.Array) -> bool:
+    """On a CPU, XLA converts bfloat16 to float32 for nearly every operation, even for a slice."""
+    return array.dtype == jnp.bfloat16 and jax.default_backend() == "cpu"
+
+
+def row_of(stack: jax.Array, index: jax.Array) -> jax.Array:
+    return (
+        _row_of_bits(stack, index) if is_emulated(stack) else jax.lax.dynamic_index_in_dim(stack, index, keepdims=False)
+    )
+
+
+@jax.custom_jvp
+def _row_of_bits(stack: jax.Array, index: jax.Array) -> jax.Array:
+    return row_of(stack.view(jnp.uint16), index).view(stack.dtype)
+
+
+_row_of_bits.defjvps(lambda tangent, row, stack, index: tangent[index], None)
+
+
 def dot_general(left: jax.Array, right: jax.Array, dimensions: Any, **options: Any) -> jax.Array:
     """`jax.lax.dot_general`, which on a CPU multiplies bfloat16 as float32 unless the result is float32 too."""
-    if left.dtype == right.dtype == jnp.bfloat16 and jax.default_backend() == "cpu":
+    if is_emulated(left) and is_emulated(right):
         dimensions = tuple(tuple(map(tuple, pair)) for pair in dimensions)
         return _short_product(left, right, dimensions, options.get("preferred_element_type") or left.dtype)
     return jax.lax.dot_general(left, right, dimensions, **options)

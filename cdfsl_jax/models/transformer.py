@@ -10,6 +10,7 @@ import jax.numpy as jnp
 
 from cdfsl_jax.models.attention import AttentionFn, Edit, NeuronFn, plain_attention
 from cdfsl_jax.models.lora import Lora
+from cdfsl_jax.models.precision import row_of
 from cdfsl_jax.models.recomputation import recomputed
 from cdfsl_jax.models.rotary import Rotary
 from cdfsl_jax.models.sublayers import ALL_TOKENS, AttentionSublayer, MlpSublayer, TransformerSpec
@@ -56,7 +57,7 @@ class _Block:
         return self.attention.bind({"params": self._weights("attention"), "lora": self.lora_weights})
 
     def _weights(self, sublayer: str) -> Any:
-        return jax.tree.map(lambda w: jax.lax.dynamic_index_in_dim(w, self.index, keepdims=False), self.stack[sublayer])
+        return jax.tree.map(lambda w: row_of(w, self.index), self.stack[sublayer])
 
 
 class Transformer(nn.Module):

@@ -5,7 +5,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from cdfsl_jax.models.precision import einsum
+from cdfsl_jax.models.precision import einsum, row_of
+from cdfsl_jax.models.sublayers import TransformerSpec
+from cdfsl_jax.models.transformer import Transformer
 
 
 @pytest.mark.parametrize("subscripts", ["btd,dm->btm", "bhtc,bhsc->bhts", "bhts,bhsc->bhtc", "tbd,mdb->mbt"])
@@ -24,3 +26,20 @@ def test_bfloat16_products_and_gradients_are_those_of_float32_and_reach_xla_as_b
         r"dot_general.*: \(tensor<\S*x(\w+)>, tensor<\S*x(\w+)>\) -> tensor<\S*x(\w+)>", ours.lower().as_text()
     )
     assert types == [("bf16", "bf16", "f32")] * 3
+
+
+def test_a_row_of_a_bfloat16_stack_has_its_gradient():
+    stack = jnp.arange(6, dtype=jnp.bfloat16).reshape(3, 2)
+    value, gradient = jax.value_and_grad(lambda stack: jnp.sum(row_of(stack, jnp.uint32(1)) ** 2))(stack)
+    assert (value, gradient.tolist()) == (13, [[0, 0], [4, 6], [0, 0]])
+
+
+def test_xla_converts_no_whole_stack_of_weights_or_activations():
+    blocks = Transformer(TransformerSpec(16, 7, 2, 48, "gelu", 1e-5, dtype="bfloat16"))
+    tokens = jnp.ones((3, 5, 16))
+    weights = jax.eval_shape(blocks.init, jax.random.key(0), tokens)
+    weights = jax.tree.map(lambda w: jax.ShapeDtypeStruct(w.shape, jnp.bfloat16 if w.ndim == 3 else w.dtype), weights)
+    gradient = jax.jit(jax.grad(lambda tokens, weights: jnp.sum(blocks.apply(weights, tokens).tokens ** 2)))
+    converted = re.findall(r"= \w+\[(\d+),\S* convert\(", gradient.lower(tokens, weights).compile().as_text())
+    assert converted
+    assert "7" not in converted
