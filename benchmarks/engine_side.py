@@ -19,7 +19,6 @@ from cdfsl_jax.engine.executor import EpisodeInput, Executor
 from cdfsl_jax.engine.layout import plan_layout
 from cdfsl_jax.engine.pretraining.trainer import LabelledEpisode, Trainer
 from cdfsl_jax.engine.programs import Traces
-from cdfsl_jax.models.precision import einsum
 
 _spans: list[tuple[float, float]] = []
 
@@ -31,7 +30,7 @@ def has_gpu() -> bool:
 def rate(job: Job) -> float:
     def make_product(size):
         matrix = jax.random.normal(jax.random.key(0), (size, size), job.dtype)
-        product = jax.jit(lambda x: einsum("ij,jk->ik", x, x))
+        product = jax.jit(lambda x: jax.numpy.matmul(x, x, preferred_element_type=x.dtype if job.gpu else "float32"))
         return lambda: product(matrix).block_until_ready()
 
     with _experiment(job).model.precision():
@@ -44,7 +43,7 @@ def step_flops(*jobs: Job) -> list[float]:
     os.environ["CDFSL_CACHE_GB"] = "0"
 
     def count(job: Job) -> float:
-        experiment = _experiment(job._replace(gpu=False))
+        experiment = _experiment(job._replace(gpu=False, dtype="float32"))
         if job.workload.method != "encode":
             return flops.of_episode(experiment, NAMES).step
         backbone = cdfsl.load_backbone(experiment.model)

@@ -1,6 +1,6 @@
 """Where the time of a step goes on a CPU, by kind of operation.
 
-    python benchmarks/operations.py tir5 awcol
+    python benchmarks/operations.py tir5 tir5:bfloat16 awcol
 
 Needs the torch extra, which writes the random models. XLA runs operations side by side, so each instant counts for the
 first kind in the table that is under way.
@@ -20,7 +20,7 @@ from workloads import OURS, WORKLOADS, Job
 
 # Searched for in a compiled operation's name, followed by that of the code which it came from.
 KINDS = {
-    "Large products and convolutions": r"^(ynn|dot|conv).*(/(qkv|out|up|down)/dot_general|conv_general_dilated)",
+    "Large products and convolutions": r"^(ynn|dot|conv).*(/(qkv|out|up|down)/(\S*/)?dot_general|conv_general_dilated)",
     "Attention": r"bht[sc]|AttentionSublayer/(exp|reduce|sub|div|mul|transpose)",
     "Other products: adapters, kernels' gradients": r"^(dot|ynn_fusion\S* (\S*dot_general)?$)",
     "Norms and pooling": r"norm|Norm|stem",
@@ -52,7 +52,7 @@ def kinds_over_time(folder: Path, program: str) -> Counter:
 
 
 def profile(job: Job) -> Counter:
-    folder = job.folder / re.sub(r"\W", "", job.workload.title)
+    folder = job.folder / re.sub(r"\W", "", job.workload.title + job.dtype)
     os.environ["XLA_FLAGS"] = f"--xla_dump_to={folder / 'dump'} --xla_dump_hlo_module_re=jit__lambda"
     steps = engine_side.rounds(job)
     jax.block_until_ready(next(steps))
@@ -65,8 +65,10 @@ def profile(job: Job) -> Counter:
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         in_new_process("peer_side", "write_models", Path(scratch))
-        jobs = [Job(WORKLOADS[name], Path(scratch), False, "float32", OURS) for name in sys.argv[1:]]
+        choices = (argument.partition(":") for argument in sys.argv[1:])
+        jobs = [Job(WORKLOADS[name], Path(scratch), False, dtype or "float32", OURS) for name, _, dtype in choices]
         profiles = [in_new_process("operations", "profile", job) for job in jobs]
-    print("| Operations |", *(f"{job.workload.title} |" for job in jobs), "\n" + "|---" * (1 + len(jobs)) + "|")
+    print("| Operations |", *(f"{job.workload.title}, {job.dtype} |" for job in jobs))
+    print("|---" * (1 + len(jobs)) + "|")
     for kind in KINDS:
         print(f"| {kind} |", *(f"{100 * own[kind] / own.total():.0f}% |" for own in profiles))

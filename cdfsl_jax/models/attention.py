@@ -7,7 +7,6 @@ import einops
 import jax
 import jax.numpy as jnp
 
-from cdfsl_jax.models.precision import einsum
 from cdfsl_jax.models.recomputation import keep
 
 Edit = Callable[[jax.Array], jax.Array]
@@ -67,7 +66,7 @@ def _by_head(vectors: jax.Array, heads: int) -> jax.Array:
 
 def _logits(query: jax.Array, key: jax.Array, heads: int, causal: bool, edit: Edit | None = None) -> jax.Array:
     query, key = _by_head(query, heads), _by_head(key, heads)
-    logits = einsum("bhtc,bhsc->bhts", query * query.shape[-1] ** -0.5, key, preferred_element_type=jnp.float32)
+    logits = jnp.einsum("bhtc,bhsc->bhts", query * query.shape[-1] ** -0.5, key, preferred_element_type=jnp.float32)
     if edit:
         logits = edit(logits)
     return jnp.where(jnp.tri(logits.shape[-1], dtype=bool), logits, -jnp.inf) if causal else logits
@@ -83,7 +82,7 @@ def _mix_and_normalizer(logits: jax.Array, values: jax.Array) -> tuple[jax.Array
     peak = logits.max(axis=-1, keepdims=True)
     weights = jnp.exp(logits - peak)
     total = weights.sum(axis=-1, keepdims=True)
-    mixed = einsum(_MIXING, weights.astype(values.dtype), values) / total
+    mixed = jnp.einsum(_MIXING, weights.astype(values.dtype), values) / total
     return mixed.astype(values.dtype), peak + jnp.log(total)
 
 

@@ -6,6 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -15,15 +16,15 @@ from cdfsl_jax.cache import remembered
 _LEAST_GAIN = 1.5  # Of a large product. A step gains less, since it also converts and normalises.
 
 
-def is_emulated(array: jax.Array) -> bool:
-    """On a CPU, XLA converts bfloat16 to float32 for nearly every operation, even for a slice."""
-    return array.dtype == jnp.bfloat16 and jax.default_backend() == "cpu"
+def is_emulated(dtype: Any) -> bool:
+    """On a CPU, XLA converts bfloat16 to float32 and back for every operation but a product, even for a slice."""
+    return jnp.dtype(dtype) == jnp.bfloat16 and jax.default_backend() == "cpu"
 
 
 def row_of(stack: jax.Array, index: jax.Array) -> jax.Array:
-    return (
-        _row_of_bits(stack, index) if is_emulated(stack) else jax.lax.dynamic_index_in_dim(stack, index, keepdims=False)
-    )
+    if is_emulated(stack.dtype):
+        return _row_of_bits(stack, index)
+    return jax.lax.dynamic_index_in_dim(stack, index, keepdims=False)
 
 
 @jax.custom_jvp
@@ -34,41 +35,38 @@ def _row_of_bits(stack: jax.Array, index: jax.Array) -> jax.Array:
 _row_of_bits.defjvps(lambda tangent, row, stack, index: tangent[index], None)
 
 
-def dot_general(left: jax.Array, right: jax.Array, dimensions: Any, **options: Any) -> jax.Array:
-    """`jax.lax.dot_general`, which on a CPU multiplies bfloat16 as float32 unless the result is float32 too."""
-    if is_emulated(left) and is_emulated(right):
-        dimensions = tuple(tuple(map(tuple, pair)) for pair in dimensions)
-        return _short_product(left, right, dimensions, options.get("preferred_element_type") or left.dtype)
-    return jax.lax.dot_general(left, right, dimensions, **options)
-
-
-def einsum(subscripts: str, left: jax.Array, right: jax.Array, **options: Any) -> jax.Array:
-    def product(left: jax.Array, right: jax.Array, dimensions: Any, precision: Any, **options: Any) -> jax.Array:
-        return dot_general(left, right, dimensions, precision=precision, **options)
-
-    return jnp.einsum(subscripts, left, right, _dot_general=product, **options)
-
-
-@partial(jax.custom_vjp, nondiff_argnums=(2, 3))
-def _short_product(left: jax.Array, right: jax.Array, dimensions: Any, dtype: Any) -> jax.Array:
-    return jax.lax.dot_general(left, right, dimensions, preferred_element_type=jnp.float32).astype(dtype)
-
-
-def _gradients(dimensions: Any, dtype: Any, operands: tuple[jax.Array, jax.Array], cotangent: jax.Array) -> Any:
-    """JAX's own would multiply a float32 cotangent with a bfloat16 operand, in float32."""
-    (left, right), ((left_summed, right_summed), (left_batch, right_batch)) = operands, dimensions
-    left_axes = list(range(left.ndim))
-    shared = dict(zip((*right_summed, *right_batch), (*left_summed, *left_batch), strict=True))
-    right_axes = [shared.get(axis, left.ndim + axis) for axis in range(right.ndim)]
-    axes = [*left_batch, *(axis for axis in left_axes + right_axes if axis not in shared.values())]
-    product, short = partial(jnp.einsum, preferred_element_type=jnp.float32), cotangent.astype(jnp.bfloat16)
-    return (
-        product(short, axes, right, right_axes, left_axes).astype(left.dtype),
-        product(left, left_axes, short, axes, right_axes).astype(right.dtype),
+def dense(features: int, use_bias: bool, dtype: str) -> nn.Dense:
+    """Where bfloat16 is emulated, only the product's operands are rounded to it, and the result stays in float32."""
+    if not is_emulated(dtype):
+        return nn.Dense(features, use_bias, dtype)
+    return nn.Dense(
+        features,
+        use_bias,
+        promote_dtype=lambda *arrays, **_: arrays,  # type: ignore[arg-type]
+        dot_general=lambda inputs, kernel, *_, **__: short_product(inputs, kernel),
     )
 
 
-_short_product.defvjp(lambda *arguments: (_short_product(*arguments), arguments[:2]), _gradients)
+@jax.custom_vjp
+def short_product(inputs: jax.Array, kernel: jax.Array) -> jax.Array:
+    """`inputs @ kernel` in float32, from operands in bfloat16."""
+    return _einsum("...d,dm->...m", inputs, kernel)
+
+
+def _gradients(operands: tuple[jax.Array, jax.Array], cotangent: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """JAX's own would multiply the cotangent in float32."""
+    inputs, kernel = operands
+    return (
+        _einsum("...m,dm->...d", cotangent, kernel).astype(inputs.dtype),
+        _einsum("...d,...m->dm", inputs, cotangent).astype(kernel.dtype),
+    )
+
+
+short_product.defvjp(lambda *operands: (short_product(*operands), operands), _gradients)
+
+
+def _einsum(subscripts: str, *operands: jax.Array) -> jax.Array:
+    return jnp.einsum(subscripts, *(x.astype(jnp.bfloat16) for x in operands), preferred_element_type=jnp.float32)
 
 
 def is_bfloat16_faster(device: Any) -> bool:
@@ -89,7 +87,7 @@ def _processor() -> str:
 
 
 def _bfloat16_gain() -> float:
-    product = jax.jit(partial(einsum, "td,dm->tm"))
+    product = jax.jit(partial(jnp.matmul, preferred_element_type=jnp.float32))
     matrices = np.random.default_rng(0).normal(size=(2, 1024, 1024))
     operands = [jax.device_put(tuple(matrices.astype(dtype))) for dtype in (jnp.float32, jnp.bfloat16)]
 

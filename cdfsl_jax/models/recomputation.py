@@ -9,14 +9,10 @@ from typing import Any
 import jax
 from jax.ad_checkpoint import checkpoint_name
 
-from cdfsl_jax.models.precision import is_emulated
-
 _KEPT = "kept"
 
 
 def keep(array: jax.Array) -> jax.Array:
-    if is_emulated(array):  # XLA would rewrite the whole stack for each block.
-        return checkpoint_name(array.astype("float32"), _KEPT).astype(array.dtype)
     return checkpoint_name(array, _KEPT)
 
 

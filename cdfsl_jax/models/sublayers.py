@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from cdfsl_jax.models.attention import Edit, attend, attention_probabilities
 from cdfsl_jax.models.fused_attention import fused_attend
 from cdfsl_jax.models.lora import Lora
-from cdfsl_jax.models.precision import dot_general
+from cdfsl_jax.models.precision import dense, is_emulated
 from cdfsl_jax.models.recomputation import keep
 from cdfsl_jax.models.rotary import Rotary
 
@@ -41,7 +41,7 @@ class TransformerSpec:
     """An implementation of `jax.nn.dot_product_attention`, for attention that is neither masked nor edited."""
 
     def dense(self, features: int, use_bias: bool = True) -> nn.Dense:
-        return nn.Dense(features, use_bias=use_bias, dtype=self.dtype, dot_general=dot_general)
+        return dense(features, use_bias, self.dtype)
 
     def norm(self) -> nn.LayerNorm:
         return nn.LayerNorm(self.epsilon, use_fast_variance=False, dtype=jnp.float32)
@@ -83,7 +83,7 @@ class AttentionSublayer(nn.Module):
         return attention_probabilities(query, key, self.spec.heads, self.spec.causal)
 
     def _project(self, tokens: jax.Array, dropout_keys: jax.Array | None) -> tuple[jax.Array, ...]:
-        normed = self.norm(tokens).astype(self.spec.dtype)
+        normed = self.norm(tokens).astype("float32" if is_emulated(self.spec.dtype) else self.spec.dtype)
         query, key, value = jnp.split(self.qkv(normed), 3, axis=-1)
         if self.lora:
             updates = self.lora.update(self.variables["lora"], normed, dropout_keys)
