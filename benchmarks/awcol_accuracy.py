@@ -14,7 +14,7 @@ from pathlib import Path
 
 import cdfsl_jax as cdfsl
 from cdfsl_jax.config import load_config, to_experiment
-from cdfsl_jax.engine.workdir import default_workdir
+from cdfsl_jax.engine.experiment import default_workdir
 
 
 def rates(first: float, second: float, **others) -> dict:

@@ -32,7 +32,7 @@ print(*(sorted(own[1:])[2] for own in zip(*times)))
 # Stops the command when its first step has been handed to the device, with all that the step reads.
 FIRST_STEP = """
 import os, time, jax, numpy
-from cdfsl_jax import command_line, main
+from cdfsl_jax import cli, main
 from cdfsl_jax.engine import executor, programs
 
 def weights_are_read(*arguments, of=programs.Traces.of):
@@ -46,7 +46,7 @@ def train(self, state, task, numbers, on_step):
     os._exit(0)
 
 times, programs.Traces.of, executor.Executor._train = [], weights_are_read, train
-command_line.exit_after(main.main)
+cli.exit_after(main.main)
 """
 
 

@@ -11,14 +11,12 @@ from jax.flatten_util import ravel_pytree
 from workloads import NAMES, SIDE, Job, peak_of_process, product_rate
 
 import cdfsl_jax as cdfsl
-from cdfsl_jax.command_line import start_up_quickly
+from cdfsl_jax.cli.process import start_up_quickly
 from cdfsl_jax.data.episodes import EpisodeImages
-from cdfsl_jax.engine.encoder import Encoder
+from cdfsl_jax.engine.encoder import Encoder, build_method
 from cdfsl_jax.engine.evaluation import automatic_episodes
 from cdfsl_jax.engine.executor import EpisodeInput, Executor
-from cdfsl_jax.engine.layout import plan_layout
-from cdfsl_jax.engine.pretraining.trainer import LabelledEpisode, Trainer
-from cdfsl_jax.engine.programs import Traces
+from cdfsl_jax.training.trainer import LabelledEpisode, Trainer
 
 _spans: list[tuple[float, float]] = []
 
@@ -85,17 +83,14 @@ def rounds(job: Job) -> Iterator[tuple[jax.Array, int]]:
     )
     experiment = _experiment(job)
     with experiment.model.precision():
-        first, *partner = map(cdfsl.load_backbone, experiment.models())
+        backbones = [cdfsl.load_backbone(model) for model in experiment.models()]
         if job.workload.method == "pretrain":
-            yield from _pretraining(job, experiment.model, first)
-        layout = plan_layout(experiment.execution, experiment.episodes.count, SIDE)
-        setting = cdfsl.Setting(first, NAMES, 5, job.workload.shot, layout.microbatch, *partner)
-        method = experiment.method.build(setting)
-        traces = Traces.of(experiment, setting, method)
+            yield from _pretraining(job, experiment.model, backbones[0])
+        built = build_method(experiment, backbones, NAMES, experiment.episodes.count)
         if job.workload.method == "encode":
-            yield from _encoding(job, Encoder(method, layout, SIDE, traces))
-        layout = replace(layout, episodes_per_device=automatic_episodes(experiment, method, layout, SIDE))
-        yield from _episodes(job, Executor(method, layout, experiment.seed, traces=traces))
+            yield from _encoding(job, Encoder(built))
+        layout = replace(built.layout, episodes_per_device=automatic_episodes(experiment.episodes, built))
+        yield from _episodes(job, Executor(built.method, layout, experiment.seed, built.traces))
 
 
 def _episodes(job: Job, executor: Executor) -> Iterator[tuple[jax.Array, int]]:
@@ -109,7 +104,7 @@ def _episodes(job: Job, executor: Executor) -> Iterator[tuple[jax.Array, int]]:
     batch = executor._stack(episodes)
     _, state, task, _ = executor._start(batch)
     while True:
-        state, loss, _ = executor._steps[0](state, task, batch.number, np.int32(0))
+        state, (loss, _) = executor._steps[0](state, task, batch.number, np.int32(0))
         yield loss, 1
 
 
@@ -126,10 +121,10 @@ def _pretraining(job: Job, model: cdfsl.ModelConfig, backbone: cdfsl.Backbone) -
 
 
 def _encoding(job: Job, encoder: Encoder) -> Iterator[tuple[jax.Array, int]]:
-    images, size = job.images_to_encode(), encoder.batch_size
+    images = job.images_to_encode()
     while True:
-        features = [encoder(images[first : first + size]) for first in range(0, len(images), size)]
-        yield features[0][0].mean(), len(images)
+        first, *_ = encoder.each(lambda image: [image], images)
+        yield first.mean(), len(images)
 
 
 def _experiment(job: Job) -> cdfsl.Experiment:

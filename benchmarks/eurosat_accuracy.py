@@ -1,8 +1,9 @@
 """Accuracy against cost for every method, on the same EuroSAT episodes and at the scale of each one's demo.
 
-    python benchmarks/eurosat_accuracy.py PATH/TO/EuroSAT --plot docs/accuracy_against_cost.png
+    python benchmarks/eurosat_accuracy.py PATH/TO/EuroSAT  # prints a table of docs/results.md
+    python benchmarks/eurosat_accuracy.py                  # draws its plot from the table that is there
 
-Needs the torch extra. Takes about an hour on two cores, resumes if stopped, and prints a table of docs/results.md.
+Needs the torch extra. The table takes about 40 minutes on two cores, and resumes if stopped.
 """
 
 import argparse
@@ -18,15 +19,18 @@ from tir_peer import write_random_clip
 import cdfsl_jax as cdfsl
 from cdfsl_jax.config import load_config, to_experiment
 
-# A config, the changes to its method, and where the plot's label goes.
+DOCS = Path(__file__).parent.parent / "docs"
+EPISODES = cdfsl.EpisodeConfig(count=20)
+# A config, the changes to its method, the row that it is paired with, and where the plot's label goes.
 METHODS = {
-    "Zero-shot": ("zero_shot.py", {}, (8, -3)),
-    "Prototypes": ("protonet.py", {}, (8, -3)),
-    "LoRA": ("tir.py", {"sink": "none"}, (-32, -3)),
-    "LoRA + TIR": ("tir.py", {}, (8, -3)),
-    "AWCoL": ("awcol.py", {}, (8, -3)),
-    "Fast": ("fast.py", {}, (8, -6)),
-    "Fast, transductive": ("fast.py:transductive", {}, (8, 0)),
+    "Zero-shot": ("zero_shot.py", {}, "", (8, -3)),
+    "Tip-Adapter": ("baselines.py:tip_adapter", {}, "Zero-shot", (8, -3)),
+    "Prototypes": ("protonet.py", {}, "Zero-shot", (8, -7)),
+    "TIM (transductive)": ("baselines.py:tim", {}, "Prototypes", (8, 0)),
+    "LoRA": ("tir.py", {"sink": "none"}, "Prototypes", (8, -3)),
+    "AWCoL (transductive)": ("awcol.py", {}, "", (8, -3)),
+    "Fast": ("fast.py", {}, "AWCoL (transductive)", (8, -6)),
+    "Fast (transductive)": ("fast.py:transductive", {}, "Fast", (8, 0)),
 }
 
 
@@ -36,63 +40,49 @@ def cost_of_the_paper_recipe(class_names: tuple[str, ...]) -> float:
     with tempfile.TemporaryDirectory() as folder:
         write_random_clip(Path(folder), names)
         paper = to_experiment(load_config("configs/tir.py:paper"))
-        return flops.of_episode(replace(paper, model=cdfsl.ModelConfig(folder)), names).episode
+        return flops.of_episode(replace(paper, model=cdfsl.ModelConfig(folder, dtype="float32")), names).episode
 
 
-def draw(rows: dict[str, tuple[float, dict]], paper_cost: float, path: Path) -> None:
+def draw() -> None:
+    text = (DOCS / "results.md").read_text()
+    rows = re.findall(r"^\| (\D+?) \| ([\d.]+) \| ([\d.]+) ± ([\d.]+) \|", text, re.MULTILINE)
+    paper_cost = float(re.search(r"`tir.py:paper` takes (\d+) TFLOP", text)[1])
     figure, axes = plt.subplots(figsize=(7, 4.2), layout="constrained")
-    for transductive, style in (
-        (False, {"fmt": "o", "label": "inductive"}),
-        (True, {"fmt": "s", "label": "transductive"}),
-    ):
-        chosen = [
-            (cost / 1e12, r["accuracy"], r["ci95"]) for cost, r in rows.values() if r["transductive"] == transductive
-        ]
-        axes.errorbar(*zip(*chosen, strict=True), capsize=3, **style)
-    for name, (cost, results) in rows.items():
-        axes.annotate(
-            name, (cost / 1e12, results["accuracy"]), METHODS[name][2], textcoords="offset points", fontsize=9
-        )
-    axes.axvline(paper_cost / 1e12, color="grey", linestyle="--")
-    axes.text(0.9 * paper_cost / 1e12, 60, "the cost of tir.py:paper\n(accuracy not measured)", ha="right", fontsize=9)
+    for name, *numbers in (row for row in rows if row[0] in METHODS):
+        cost, accuracy, ci95 = map(float, numbers)
+        axes.errorbar(cost, accuracy, ci95, fmt="sC1" if "transductive" in name else "oC0", capsize=3)
+        axes.annotate(name, (cost, accuracy), METHODS[name][3], textcoords="offset points", fontsize=9)
+    axes.axvline(paper_cost, color="grey", linestyle="--")
+    axes.text(0.9 * paper_cost, 60, "the cost of tir.py:paper\n(accuracy not measured)", ha="right", fontsize=9)
     axes.set(xscale="log", xlabel="TFLOP for one 5-way 5-shot episode, with a cold cache", ylim=(20, 100))
-    axes.set(ylabel="Accuracy, % (95% interval)", title=f"{results['episodes']} episodes from a sample of EuroSAT")
+    axes.set(ylabel="Accuracy, % (95% interval)", title=f"{EPISODES.count} episodes from a sample of EuroSAT")
     axes.grid(alpha=0.3)
-    axes.legend(loc="lower center")
-    figure.savefig(path, dpi=130)
+    figure.savefig(DOCS / "accuracy_against_cost.png", dpi=130)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("root")
-    parser.add_argument("--episodes", type=int, default=20)
-    parser.add_argument("--workdir", type=Path, default=Path("runs/eurosat_accuracy"))
-    parser.add_argument("--plot", type=Path)
-    arguments = parser.parse_args()
-
-    data = cdfsl.DataConfig("eurosat", arguments.root)
-    class_names, rows, above = cdfsl.load_dataset(data).class_names, {}, None
-    print("| Method | TFLOP | Accuracy | Paired difference from the row above |\n|---|---|---|---|")
-    for name, (file, changes, _) in METHODS.items():
+def measure(data: cdfsl.DataConfig, names: list[str], folder: Path) -> None:
+    class_names = cdfsl.load_dataset(data).class_names
+    print("| Method | TFLOP | Accuracy, % | Paired difference |\n|---|---|---|---|")
+    for name in names:
+        file, changes, other, _ = METHODS[name]
         config = load_config(f"configs/{file}")
         config.method.update(changes)
-        experiment = replace(to_experiment(config), data=data, episodes=cdfsl.EpisodeConfig(count=arguments.episodes))
-        workdir = arguments.workdir / re.sub(r"\W+", "_", name.lower())
-        cost, results = flops.of_episode(experiment, class_names).episode, cdfsl.run(experiment, workdir)
-        rows[name] = cost, results
-        difference = "{:+.1f} ± {:.1f}".format(*cdfsl.paired_difference(workdir, above)) if above else ""
-        print(
-            f"| {name} | {cost / 1e12:.2f} | {results['accuracy']:.1f} ± {results['ci95']:.1f} | {difference} |",
-            flush=True,
-        )
-        above = workdir
-    paper_cost = cost_of_the_paper_recipe(class_names)
-    print(
-        f"\ntir.py:paper takes {paper_cost / 1e12:.0f} TFLOP, {paper_cost / rows['Fast'][0]:.0f} times as much as Fast."
-    )
-    if arguments.plot:
-        draw(rows, paper_cost, arguments.plot)
+        config.model.dtype = "float32"
+        experiment = replace(to_experiment(config), data=data, episodes=EPISODES)
+        cost, results = flops.of_episode(experiment, class_names).episode, cdfsl.run(experiment, folder / name)
+        gain = other and "{:+.1f} ± {:.1f}".format(*cdfsl.paired_difference(folder / name, folder / other))
+        accuracy = f"{results['accuracy']:.1f} ± {results['ci95']:.1f}"
+        print(f"| {name} | {cost / 1e12:.2f} | {accuracy} | {gain}{other and ' over '}{other} |", flush=True)
+    print(f"\nAn episode of `tir.py:paper` takes {cost_of_the_paper_recipe(class_names) / 1e12:.0f} TFLOP.")
 
 
 if __name__ == "__main__":
-    main()
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("root", nargs="?")
+    parser.add_argument("--first", type=int, default=len(METHODS), help="measure only that many rows")
+    parser.add_argument("--workdir", type=Path, default=Path("runs/eurosat_accuracy"))
+    arguments = parser.parse_args()
+    if arguments.root:
+        measure(cdfsl.DataConfig("eurosat", arguments.root), list(METHODS)[: arguments.first], arguments.workdir)
+    else:
+        draw()

@@ -17,11 +17,10 @@ from sklearn.preprocessing import normalize
 
 import cdfsl_jax as cdfsl
 from cdfsl_jax.data.episodes import sample_episode, usable_classes
-from cdfsl_jax.engine.encoder import Encoder
+from cdfsl_jax.engine.encoder import BuiltMethod, Encoder
 from cdfsl_jax.engine.feature_cache import FeatureCache
 from cdfsl_jax.engine.layout import plan_layout
 from cdfsl_jax.engine.results import mean_and_interval, paired_interval
-from cdfsl_jax.methods import fast
 
 DATA_SETS = ("EuroSAT", "CropDiseases", "ISIC", "ChestX")
 ABLATIONS = {
@@ -33,7 +32,7 @@ ABLATIONS = {
 
 
 def cached_features(method, dataset, sides):
-    encoder = Encoder(method, plan_layout(cdfsl.ExecutionConfig(), 1, 224), sides)
+    encoder = Encoder(BuiltMethod(method, plan_layout(cdfsl.ExecutionConfig(), 1, 224), sides))
     (rows,) = FeatureCache(encoder, dataset, "resize", sides).features([range(len(dataset.ids))])
     return jax.tree.map(np.concatenate, rows)
 
@@ -57,7 +56,8 @@ def compiled(recipe):
         task = cdfsl.Task(
             support, episode.support_labels, texts[episode.classes], queries if recipe.transductive else None
         )
-        return jax.nn.softmax(regression.predict(None, regression.fit(None, task, None), task, queries))
+        predict = regression.predict_fitted if recipe.transductive else regression.predict
+        return jax.nn.softmax(predict(None, regression.fit(None, task, None), task, queries))
 
     return jax.jit(probabilities)
 
@@ -147,7 +147,8 @@ def main() -> None:
     parser.add_argument("data", type=Path)
     parser.add_argument("--episodes", type=int, default=300)
     arguments = parser.parse_args()
-    names = (fast.MODEL, 0), (fast.PARTNER, fast.PARTNER_SIZE), (fast.PARTNER, 0)
+    model, partner, partner_size = cdfsl.Fast.usual_settings.values()
+    names = (model, 0), (partner, partner_size), (partner, 0)
     backbones = [cdfsl.load_backbone(cdfsl.ModelConfig(name, size, "float32")) for name, size in names]
     datasets = [cdfsl.load_dataset(cdfsl.DataConfig(name.lower(), arguments.data / name)) for name in DATA_SETS]
     with cdfsl.ModelConfig(dtype="float32").precision():

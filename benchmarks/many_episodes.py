@@ -19,6 +19,7 @@ WORK = {
     "Prototypes": (1000, ["--config=configs/protonet.py"]),
     "Fast": (1000, ["--config=configs/fast.py"]),
     "Fast, transductive": (1000, ["--config=configs/fast.py:transductive"]),
+    "TIM, 1,000 steps": (100, ["--config=configs/baselines.py:tim"]),
     "TIR's demo with 2 steps on 5 images": (5, ["--config=configs/tir.py", *SHORT_TRAINING]),
 }
 REPORT_ROWS, REPORT_COLUMNS, REPORT_EPISODES = 25, 4, 600

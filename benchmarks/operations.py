@@ -24,7 +24,7 @@ KINDS = {
     "Attention": r"bht[sc]|AttentionSublayer/(exp|reduce|sub|div|mul|transpose)",
     "Other products: adapters, kernels' gradients": r"^(dot|ynn_fusion\S* (\S*dot_general)?$)",
     "Norms and pooling": r"norm|Norm|stem",
-    "Activations and residuals": r"MlpSublayer|relu|ResidualBlock|run_blocks/blocks_",
+    "Activations and residuals": r"MlpSublayer|relu|ResidualBlock|blocks_\d",
     "Dropout": r"threefry|random_bits|_where",
     "Copies: out of the stack, into it, windows": r"^\S*(copy|slice|concatenate|broadcast|pad|transpose)",
     "The rest": "",

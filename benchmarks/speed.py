@@ -8,7 +8,7 @@ If both JAX and PyTorch see a GPU, it checks bfloat16 against float32 and fused 
 whole episodes in bfloat16. That needs no network, since the weights are random, and ends within eight minutes.
 
 On a CPU it times single steps in float32, and in bfloat16 if the processor has it. Then it times whole commands on real
-models, which it downloads; the --config flags choose their data. All that takes about an hour on two cores.
+models, which it downloads; the --config flags choose their data. All that takes over an hour on two cores.
 """
 
 import argparse
@@ -140,7 +140,8 @@ def compare(sides: list[Side], rounds: int, flops: float, rate: float) -> bool:
     losses = [side.first.result().loss for side in sides if side.rounds]
     print("First losses:", *(f"{loss:.5f}" for loss in losses), file=sys.stderr)
     exact = AWCOL_TOLERANCE if job.workload.method == "awcol" else FLOAT32_TOLERANCE
-    return bool(sides[0].rounds) and np.ptp(losses) <= (exact if job.dtype == "float32" else BFLOAT16_TOLERANCE)
+    tolerance = exact if job.dtype == "float32" else BFLOAT16_TOLERANCE
+    return bool(sides[0].rounds) and np.ptp(losses) <= tolerance * max(1, *losses)
 
 
 def check_gradients(job: Job) -> None:

@@ -17,9 +17,9 @@ import numpy as np
 from workloads import NAMES
 
 import cdfsl_jax as cdfsl
+from cdfsl_jax.cli.sweeps import Request, plan_campaign
 from cdfsl_jax.config import SHIPPED_CONFIGS
 from cdfsl_jax.data.benchmarks import BENCHMARKS
-from cdfsl_jax.launching.jobs import Request, plan_campaign
 from cdfsl_jax.models.loading import variable_shapes
 from cdfsl_jax.models.resnet import ResNet, ResNetSpec
 

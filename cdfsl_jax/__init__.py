@@ -1,87 +1,59 @@
 """Cross-domain few-shot image classification in JAX and Flax.
 
-The names exported here are the public API, together with those in `cdfsl_jax.config.__all__`.
+The names exported here are the public API, together with `__all__` of `cdfsl_jax.config` and `cdfsl_jax.testing`.
 """
 
 from typing import TYPE_CHECKING, Any
 
+from cdfsl_jax.adaptation.adapters import CoopConfig, LoraConfig, MapleConfig
+from cdfsl_jax.adaptation.encoder import AdaptedEncoder
+from cdfsl_jax.adaptation.interventions.paint import PaintConfig
+from cdfsl_jax.adaptation.interventions.registers import RegistersConfig, TestTimeRegistersConfig
+from cdfsl_jax.adaptation.interventions.sink import Hooks, ImageBatch, Sink
+from cdfsl_jax.adaptation.interventions.sparc import SparcConfig
+from cdfsl_jax.adaptation.interventions.tir import TirConfig
+from cdfsl_jax.adaptation.objectives import class_means, cosines, cross_entropy, gradient_descent, unit
+from cdfsl_jax.adaptation.prompts import embed_classes
+from cdfsl_jax.adaptation.recipe import Paper, Recipe, Setting
+from cdfsl_jax.core.errors import InputError
+from cdfsl_jax.core.method import Method, Predictor, Task
+from cdfsl_jax.models.backbone import Backbone
+from cdfsl_jax.models.loading import ModelConfig, load_backbone
+
+# isort: split
+# Methods import the names above from here, as anybody's method would.
 from cdfsl_jax.analysis.cka import channel_cka, paired_cka
 from cdfsl_jax.analysis.comparison import paired_difference
 from cdfsl_jax.classifier.images import find_images
 from cdfsl_jax.data.dataset import Dataset
 from cdfsl_jax.data.episodes import EpisodeConfig
 from cdfsl_jax.data.sources import DataConfig, load_dataset
-from cdfsl_jax.engine.episode_log import read_episodes
 from cdfsl_jax.engine.experiment import ExecutionConfig, Experiment, PartnerConfig
-from cdfsl_jax.engine.pretraining.loop import pretrain
-from cdfsl_jax.engine.pretraining.settings import Pretraining, TrainingConfig
+from cdfsl_jax.engine.processes import Shard
 from cdfsl_jax.engine.runner import run
-from cdfsl_jax.engine.workdir import Shard
-from cdfsl_jax.errors import InputError
-from cdfsl_jax.methods.adapters import CoopConfig, LoraConfig
-from cdfsl_jax.methods.awcol import Awcol
+from cdfsl_jax.engine.workdir import read_episodes
 from cdfsl_jax.methods.fast import Fast
-from cdfsl_jax.methods.finetune import Finetune
-from cdfsl_jax.methods.learners import LearnerConfig
-from cdfsl_jax.methods.maple import MapleConfig
-from cdfsl_jax.methods.method import Method, Setting, Task
-from cdfsl_jax.methods.paint import PaintConfig
-from cdfsl_jax.methods.protonet import ProtoNet
-from cdfsl_jax.methods.registers import RegistersConfig, TestTimeRegistersConfig
-from cdfsl_jax.methods.sink import Hooks, ImageBatch, Sink
-from cdfsl_jax.methods.sparc import SparcConfig
-from cdfsl_jax.methods.tir import TirConfig
-from cdfsl_jax.methods.zero_shot import ZeroShot
-from cdfsl_jax.models.backbone import Backbone
-from cdfsl_jax.models.loading import ModelConfig, load_backbone
+from cdfsl_jax.methods.features.protonet import ProtoNet
+from cdfsl_jax.methods.features.tim import Tim
+from cdfsl_jax.methods.language.tip_adapter import TipAdapter
+from cdfsl_jax.methods.language.zero_shot import ZeroShot
+from cdfsl_jax.methods.tuning.awcol import Awcol, LearnerConfig
+from cdfsl_jax.methods.tuning.finetune import Finetune
+from cdfsl_jax.training.loop import pretrain
+from cdfsl_jax.training.settings import Pretraining, TrainingConfig
 
 if TYPE_CHECKING:
     from cdfsl_jax.classifier.estimator import Classifier
 
 __all__ = [
-    "Awcol",
-    "Backbone",
-    "Classifier",
-    "CoopConfig",
-    "DataConfig",
-    "Dataset",
-    "EpisodeConfig",
-    "ExecutionConfig",
-    "Experiment",
-    "Fast",
-    "Finetune",
-    "Hooks",
-    "ImageBatch",
-    "InputError",
-    "LearnerConfig",
-    "LoraConfig",
-    "MapleConfig",
-    "Method",
-    "ModelConfig",
-    "PaintConfig",
-    "PartnerConfig",
-    "Pretraining",
-    "ProtoNet",
-    "RegistersConfig",
-    "Setting",
-    "Shard",
-    "Sink",
-    "SparcConfig",
-    "Task",
-    "TestTimeRegistersConfig",
-    "TirConfig",
-    "TrainingConfig",
-    "ZeroShot",
-    "channel_cka",
-    "find_images",
-    "load_backbone",
-    "load_dataset",
-    "paired_cka",
-    "paired_difference",
-    "pretrain",
-    "read_episodes",
-    "run",
-]
+    "AdaptedEncoder", "Awcol", "Backbone", "Classifier", "CoopConfig", "DataConfig", "Dataset", "EpisodeConfig",
+    "ExecutionConfig", "Experiment", "Fast", "Finetune", "Hooks", "ImageBatch", "InputError", "LearnerConfig",
+    "LoraConfig", "MapleConfig", "Method", "ModelConfig", "PaintConfig", "Paper", "PartnerConfig", "Predictor",
+    "Pretraining", "ProtoNet", "Recipe", "RegistersConfig", "Setting", "Shard", "Sink", "SparcConfig", "Task",
+    "TestTimeRegistersConfig", "Tim", "TipAdapter", "TirConfig", "TrainingConfig", "ZeroShot", "channel_cka",
+    "class_means", "cosines", "cross_entropy", "embed_classes", "find_images", "gradient_descent", "load_backbone",
+    "load_dataset", "paired_cka", "paired_difference", "pretrain", "read_episodes", "run", "unit",
+]  # fmt: skip
 
 
 def __getattr__(name: str) -> Any:

@@ -2,18 +2,19 @@
 
 import inspect
 import runpy
-from collections.abc import Collection
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from ml_collections import ConfigDict
 
-from cdfsl_jax.engine.experiment import Experiment, from_settings
-from cdfsl_jax.engine.pretraining.settings import Pretraining
-from cdfsl_jax.engine.protocol import default_experiment
-from cdfsl_jax.errors import InputError, first_line, require, require_choice
-from cdfsl_jax.methods.registry import find_recipe
-from cdfsl_jax.sweep import Sweep
+from cdfsl_jax.core.errors import InputError, first_line, require, require_choice
+from cdfsl_jax.core.plugins import search_working_directory
+from cdfsl_jax.core.settings import from_settings
+from cdfsl_jax.engine.experiment import Experiment, default_experiment
+from cdfsl_jax.methods import find_recipe
+from cdfsl_jax.training.settings import Pretraining
 
 __all__ = ["Sweep", "choose_preset", "defaults", "pretraining_defaults"]
 
@@ -22,10 +23,37 @@ _PACKAGE = Path(__file__).parent
 SHIPPED_CONFIGS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
 
 
-def defaults(method: str, *, demo: bool = False) -> ConfigDict:
-    """Every key for a built-in method or `my_package.module:factory`, at the values of its paper's protocol.
+@dataclass(frozen=True)
+class Sweep:
+    """A table to fill: every row runs on every data set.
 
-    That is AWCoL's paper for `awcol`, and TIR's for any other method. `fast` has its own models.
+    Attributes:
+        config: `FILE.py[:preset]`, a shipped config or one beside the sweep's file.
+        rows: for each row's name, the config keys that it changes. The key `config` gives it another file.
+        data: benchmarks' names, `digits`, `tfds:NAME`, or the names of your own folders of classes under `--data`.
+            As a mapping, it also gives each one config keys of its own.
+        settings: config keys for all rows.
+        pretrain: the config of a pre-training whose models the rows use.
+    """
+
+    config: str
+    rows: Mapping[str, Mapping[str, Any]]
+    data: Sequence[str] | Mapping[str, Mapping[str, Any]]
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    pretrain: str = ""
+
+    def __post_init__(self) -> None:
+        require(
+            isinstance(self.rows, Mapping) and self.rows and all(isinstance(r, Mapping) for r in self.rows.values()),
+            'A sweep\'s rows map names to config keys, as in {"Baseline": {"method.sink": "none"}, "TIR": {}}.',
+        )
+        require(self.data and not isinstance(self.data, str), 'A sweep\'s data is a list of names, as in ["eurosat"].')
+
+
+def defaults(method: str, *, demo: bool = False) -> ConfigDict:
+    """Every key for a built-in method or `my_package.module:factory`, at its default.
+
+    Those are the protocol of TIR's paper, unless the recipe has `usual_settings`, as `awcol` and `fast` do.
     With `demo`, the model, data and episode count are those of the TIR demo.
     """
     config = ConfigDict(default_experiment(find_recipe(method)()).to_dict())
@@ -79,6 +107,8 @@ def to_pretraining(config: ConfigDict) -> Pretraining:
 
 
 def _run_file(path: Path, preset: str, name: str, kind: type, example: str) -> Any:
+    if not path.resolve().is_relative_to(SHIPPED_CONFIGS.resolve()):
+        search_working_directory()
     try:
         function = runpy.run_path(str(path)).get(name)
         if function is None:

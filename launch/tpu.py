@@ -5,8 +5,8 @@
 It is the same as `cdfsl launch tpu`. Add --help for the flags.
 """
 
-from cdfsl_jax import command_line
-from cdfsl_jax.commands import launch
+from cdfsl_jax.cli import dispatch
+from cdfsl_jax.cli.process import exit_after
 
 if __name__ == "__main__":
-    command_line.exit_after(lambda argv: launch.run(["tpu", *argv]))
+    exit_after(lambda argv: dispatch(["launch", "tpu", *argv]))

@@ -12,6 +12,30 @@ from tests.helpers import write_classes
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_disable_most_optimizations", True)  # For shared fixtures, which come before the one below.
 
+SMOKE = (
+    "tests/adaptation/test_tir.py",
+    "tests/analysis/report/test_tables.py",
+    "tests/classifier/test_estimator.py::test_classifiers_of_format_1",
+    "tests/cli/test_run.py::test_bad_input",
+    "tests/core/",
+    "tests/data/test_episodes.py",
+    "tests/data/test_folder.py",
+    "tests/engine/test_protocol.py",
+    "tests/engine/test_runner.py::test_the_work_directory",
+    "tests/launching/test_launch.py::test_slurm_waits",
+    "tests/methods/test_baselines.py",
+    "tests/test_docs.py",
+    "tests/test_layers.py",
+    "tests/test_stored.py",
+)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.nodeid.startswith(SMOKE) and not item.get_closest_marker("slow"):
+            item.add_marker(pytest.mark.smoke)
+
 
 @pytest.fixture(scope="session", autouse=True)
 def _isolated_caches(tmp_path_factory):

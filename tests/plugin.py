@@ -1,10 +1,11 @@
-"""A method, a data set and a model from outside the library."""
+"""Methods, data sets and models from outside the library."""
 
 import os
 import time
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
@@ -54,3 +55,17 @@ def gated_folder(config):
 
 def model_from_environment(config):
     return cdfsl.load_backbone(replace(config, name=os.environ["TINY_MODEL"]))
+
+
+class Mlp(nn.Module):
+    image_size: int = 4
+
+    @nn.compact
+    def __call__(self, pixels):
+        return nn.Dense(16)(nn.relu(nn.Dense(32)(pixels.reshape(len(pixels), -1))))
+
+
+def mlp(config):
+    """Neither our ViT nor our ResNet."""
+    weights = jax.jit(Mlp().init)(jax.random.key(0), jnp.zeros((1, 4, 4, 3)))
+    return cdfsl.Backbone(config.name, Mlp(), lambda: weights, (0.5,) * 3, (0.25,) * 3, None, lambda: "mlp")

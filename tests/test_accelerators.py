@@ -17,9 +17,9 @@ from cdfsl_jax.data.episodes import EpisodeImages
 from cdfsl_jax.engine import processes, programs
 from cdfsl_jax.engine.executor import EpisodeInput, Executor
 from cdfsl_jax.engine.layout import Layout
-from cdfsl_jax.engine.pretraining.trainer import LabelledEpisode, Trainer
 from cdfsl_jax.models import fused_attention
 from cdfsl_jax.models.loading import starting_backbone, variable_shapes
+from cdfsl_jax.training.trainer import LabelledEpisode, Trainer
 from tests.helpers import command
 
 NAMES = ("crop", "forest", "road", "river", "lake")
@@ -83,7 +83,7 @@ def test_a_slurm_task_takes_its_own_gpus(monkeypatch, visible, tasks, node, task
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux confines a process to cores")
 def test_loader_threads_count_the_cores_of_the_job():
     confine = "import os; os.sched_setaffinity(0, [min(os.sched_getaffinity(0))]); os.cpu_count = lambda: 128"
-    done = command([sys.executable, "-c", f"{confine}; from cdfsl_jax.engine.prefetch import THREADS; print(THREADS)"])
+    done = command([sys.executable, "-c", f"{confine}; from cdfsl_jax.engine.batches import THREADS; print(THREADS)"])
     assert done.stdout == "1\n"
 
 
@@ -129,7 +129,7 @@ def trace_steps(method, support):
         support, queries = (support, support), (queries, queries)
     batch = executor._stack([EpisodeInput(0, np.arange(5), EpisodeImages(support, labels, queries))])
     _, state, task, _ = jax.eval_shape(executor._start, batch)
-    return jax.eval_shape(executor._steps[0], state, task, batch.number, np.int32(0))[1]
+    return jax.eval_shape(executor._steps[0], state, task, batch.number, np.int32(0))[1][0]
 
 
 @pytest.mark.slow

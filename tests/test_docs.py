@@ -8,10 +8,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 from flax import traverse_util
+from PIL import Image
 
 import cdfsl_jax as cdfsl
+from cdfsl_jax.cli import dispatch
+from cdfsl_jax.cli.sweeps import Request, plan_campaign
 from cdfsl_jax.config import load_config, to_experiment
-from cdfsl_jax.launching.jobs import Request, plan_campaign
+from cdfsl_jax.testing import check_method
 from tests.helpers import REPOSITORY, command, episodes_in, small_experiment
 
 
@@ -21,13 +24,35 @@ def example_on(page, folder, place=0):
     return str(path)
 
 
-def test_the_example_method_runs(models, colours, tmp_path):
-    recipe = runpy.run_path(example_on("docs/extending.md", tmp_path, place=1))["LinearProbe"]()
-    assert cdfsl.run(small_experiment(recipe, models["clip"], colours, count=6), tmp_path / "run")["accuracy"] > 80
+def test_the_example_method_is_a_page_that_learns_and_keeps_the_contract(models, colours, tmp_path):
+    path = example_on("docs/extending.md", tmp_path)
+    lora = cdfsl.LoraConfig("2-3", rank=4, learning_rate=0.01)
+    recipe = runpy.run_path(path)["ContrastiveLora"](lora=lora)
+    results = cdfsl.run(small_experiment(recipe, models["siglip"], colours, count=4, microbatch=2), tmp_path / "run")
+    assert results["accuracy"] > max(80, results["accuracy_step0"] + 20)
+    assert (results["paper"], results["protocol_differences"]) == (None, [])
+    assert len(Path(path).read_text().splitlines()) < 80
+    check_method(recipe, cdfsl.load_backbone(cdfsl.ModelConfig(models["siglip"])))
+
+
+def test_the_example_model_and_data_set_run(colours, tmp_path, monkeypatch):
+    for place, name in ((3, "my_model.py"), (4, "my_data.py")):
+        Path(example_on("docs/extending.md", tmp_path, place)).rename(tmp_path / name)
+    paths = list(cdfsl.find_images(colours)) * 3
+    np.savez(tmp_path / "images", images=[Image.open(path) for path in paths], names=[p.parent.name for p in paths])
+    monkeypatch.chdir(tmp_path)
+    line = re.search(r"^cdfsl (run.*?)\n```", (REPOSITORY / "docs/extending.md").read_text(), re.DOTALL | re.MULTILINE)
+    dispatch([*line[1].replace("\\", "").split(), "--workdir=run"])
+    assert json.loads(Path("run/results.json").read_text())["accuracy"] > 90
+
+
+def test_the_reference_is_that_of_the_docstrings():
+    made = runpy.run_path(str(REPOSITORY / "docs/make_reference.py"))["reference"]()
+    assert (REPOSITORY / "docs/reference.md").read_text() == made, "Run python docs/make_reference.py."
 
 
 def test_the_example_intervention_runs_and_changes_the_predictions(models, colours, tmp_path, monkeypatch):
-    Path(example_on("docs/extending.md", tmp_path)).rename(tmp_path / "my_sinks.py")
+    Path(example_on("docs/extending.md", tmp_path, place=2)).rename(tmp_path / "my_sinks.py")
     monkeypatch.syspath_prepend(tmp_path)
     for name, sink in (("mine", "my_sinks:damp_long_tokens"), ("baseline", "none")):
         recipe = cdfsl.Finetune("lora_vision", sink, steps=2, augment=False, lora=cdfsl.LoraConfig("3"))

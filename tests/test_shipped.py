@@ -8,13 +8,11 @@ import jax
 import pytest
 
 import cdfsl_jax as cdfsl
-from cdfsl_jax.analysis.report.published import find_published
-from cdfsl_jax.analysis.report.runs import Run
+from cdfsl_jax.analysis.report.runs import Run, find_published
+from cdfsl_jax.cli.sweeps import Request, plan_campaign
 from cdfsl_jax.config import SHIPPED_CONFIGS, load_config
+from cdfsl_jax.core.settings import deciding_settings
 from cdfsl_jax.data.benchmarks import BENCHMARKS
-from cdfsl_jax.engine.experiment import deciding_settings
-from cdfsl_jax.engine.protocol import paper_of
-from cdfsl_jax.launching.jobs import Request, plan_campaign
 from cdfsl_jax.main import main
 from tests import tiny_models
 
@@ -95,7 +93,7 @@ def test_a_sweep_finds_every_figure_of_its_table(plan, assets, sweep):
     rows = [row for row in rows if "tir" in sweep or row["method"] in ("ProtoNet", "AWCoL")]
     found = set()
     for experiment in (job.description for job in plan(sweep).jobs if job.workdir.name != "pretrain"):
-        paper = paper_of(experiment.method, {"weights": {"pretraining": {}}}).name
+        paper = experiment.method.paper_protocol(5, on_pretraining=True).name
         run = Run(None, deciding_settings(experiment.to_dict()), {"paper": paper}, 0, {}, {}, {})
         found.add((experiment.data.name, find_published(run).accuracy))
     assert found == {(row["dataset"], float(row["accuracy"])) for row in rows}

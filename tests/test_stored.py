@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import cdfsl_jax as cdfsl
-from cdfsl_jax.commands import report
+from cdfsl_jax.cli import report
 from tests import tiny_resnets
 from tests.helpers import REPOSITORY, episodes_in
 

@@ -6,7 +6,7 @@ Both forms hold only matrices of channels by channels, however many images there
 import numpy as np
 from numpy.typing import ArrayLike
 
-from cdfsl_jax.errors import require
+from cdfsl_jax.core.errors import require
 
 
 def paired_cka(first: ArrayLike, second: ArrayLike) -> float:

@@ -4,11 +4,10 @@ import os
 from pathlib import Path
 from typing import NamedTuple
 
+from cdfsl_jax.core.errors import InputError, require
 from cdfsl_jax.data.scanning import file_name
-from cdfsl_jax.engine.episode_log import Record, read_episodes
 from cdfsl_jax.engine.results import paired_interval
-from cdfsl_jax.engine.workdir import read_config
-from cdfsl_jax.errors import InputError, require
+from cdfsl_jax.engine.workdir import Record, read_config, read_episodes
 
 
 class PairedDifference(NamedTuple):

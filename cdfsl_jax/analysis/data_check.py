@@ -7,13 +7,13 @@ from dataclasses import dataclass, replace
 
 from tqdm import tqdm
 
+from cdfsl_jax.core.errors import InputError, abridge
 from cdfsl_jax.data.benchmarks import BENCHMARKS
 from cdfsl_jax.data.benchmarks.benchmark import Benchmark, Size
 from cdfsl_jax.data.dataset import Dataset
 from cdfsl_jax.data.episodes import EpisodeConfig
 from cdfsl_jax.data.sources import DataConfig, load_dataset
-from cdfsl_jax.engine.prefetch import prefetch
-from cdfsl_jax.errors import InputError, abridge
+from cdfsl_jax.engine.batches import prefetch
 
 _MAX_LISTED = 50
 

@@ -18,11 +18,8 @@ _EXAMPLES = 6
 
 def draw_norms(rows: Sequence[Any], title: str, path: Path) -> None:
     """A panel for each block, as in the supplement's Figure 11. Each point is the mean over all episodes' tokens."""
-    models, depth, way = (
-        list(dict.fromkeys(r.model for r in rows)),
-        max(r.block for r in rows) + 1,
-        max(r.sum for r in rows),
-    )
+    models = list(dict.fromkeys(row.model for row in rows))
+    depth, way = max(row.block for row in rows) + 1, max(row.sum for row in rows)
     totals, counts = np.zeros((2, len(models), depth, way + 1))
     for row in rows:
         place = models.index(row.model), row.block, row.sum

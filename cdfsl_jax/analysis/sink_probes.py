@@ -8,17 +8,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from cdfsl_jax.adaptation.interventions.sink import Sink
+from cdfsl_jax.adaptation.interventions.tir import sum_scores
+from cdfsl_jax.adaptation.microbatch import map_chunks
+from cdfsl_jax.adaptation.recipe import Setting
+from cdfsl_jax.core.errors import InputError
 from cdfsl_jax.data.dataset import Dataset
 from cdfsl_jax.data.episodes import Episode, EpisodeImages, load_images, sample_episode
 from cdfsl_jax.engine.executor import EpisodeInput, Executor
 from cdfsl_jax.engine.experiment import Experiment
 from cdfsl_jax.engine.layout import plan_layout
-from cdfsl_jax.errors import InputError
-from cdfsl_jax.methods.finetune import Finetune, Tuner
-from cdfsl_jax.methods.method import Setting
-from cdfsl_jax.methods.microbatch import map_chunks
-from cdfsl_jax.methods.sink import Sink
-from cdfsl_jax.methods.tir import sum_scores
+from cdfsl_jax.methods.tuning.finetune import Finetune, Tuner
 from cdfsl_jax.models.loading import load_backbone
 
 PRETRAINED, TUNED, WITH_TIR = MODELS = ("pretrained", "fine-tuned", "fine-tuned with TIR")
@@ -102,7 +102,7 @@ class Probes:
     def models(self, target: Queries) -> list[Model]:
         """The pretrained model has the adapters at their start, where they change nothing; MaPLe's do."""
         inputs = EpisodeInput(target.episode.number, target.episode.classes, target.images)
-        (first, tuned), (_, with_tir) = (executor.first_and_last_state(inputs) for executor in self._executors.values())
+        (first, tuned, _), (_, with_tir, _) = (executor.fit(inputs) for executor in self._executors.values())
         return [Model(name, state.adapters) for name, state in zip(MODELS, (first, tuned, with_tir), strict=True)]
 
     def tokens(self, model: Model, queries: Queries) -> Tokens:
@@ -138,7 +138,7 @@ class Probes:
 
     def _adapted(self, sink: str, frozen: Any, adapters: Any, classes: Any) -> Any:
         texts = self._tuner.text.finish(frozen["text"], adapters, classes, None)
-        return replace(self._tuner.vision.adapted(frozen["vision"], adapters, texts), sink=self._sinks[sink])
+        return replace(self._tuner.vision.vision_pass(frozen["vision"], adapters, texts), sink=self._sinks[sink])
 
     def _in_chunks(self, function: Any, batch: Any) -> Any:
         return map_chunks(function, batch, self._microbatch)

@@ -8,17 +8,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from cdfsl_jax.adaptation.adapters import choose_blocks
 from cdfsl_jax.analysis import sink_figures
 from cdfsl_jax.analysis.cka import channel_cka, paired_cka
 from cdfsl_jax.analysis.sink_probes import EDITS, PRETRAINED, TUNED, WITH_TIR, Model, Probes, Queries, Tokens
+from cdfsl_jax.core.errors import require
+from cdfsl_jax.core.files import write_json, write_whole
 from cdfsl_jax.data.episodes import usable_classes
 from cdfsl_jax.data.sources import DataConfig, load_dataset
+from cdfsl_jax.engine.batches import progress_bar
 from cdfsl_jax.engine.experiment import Experiment
-from cdfsl_jax.engine.progress import progress_bar
 from cdfsl_jax.engine.results import paired_interval
-from cdfsl_jax.engine.workdir import write_json, write_whole
-from cdfsl_jax.errors import require
-from cdfsl_jax.methods.blocks import choose_blocks
 
 FORMAT = 1
 SOURCE = "pretrained, on the source"

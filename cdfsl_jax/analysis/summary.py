@@ -8,7 +8,7 @@ from typing import Any
 from tqdm import tqdm
 
 from cdfsl_jax.engine.experiment import Experiment
-from cdfsl_jax.engine.pretraining.settings import Pretraining
+from cdfsl_jax.training.settings import Pretraining
 
 
 def format_summary(experiment: Experiment, results: dict[str, Any], workdir: Path) -> str:
@@ -58,6 +58,8 @@ def _control_lines(controls: dict[str, dict[str, Any]]) -> Iterator[str]:
 
 def _protocol_lines(results: dict[str, Any]) -> list[str]:
     differences = results["protocol_differences"]
+    if not results["paper"]:
+        return []
     if not differences:
         return [f"This run follows the {results['paper']} paper's protocol."]
     width = max(len(difference["key"]) for difference in differences)

@@ -3,6 +3,7 @@
 import logging
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -10,17 +11,16 @@ import numpy as np
 from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.utils.validation import check_is_fitted
 
+from cdfsl_jax.adaptation.recipe import Recipe
 from cdfsl_jax.classifier import storage
 from cdfsl_jax.classifier.diagnosis import LeaveOneOut, diagnose
 from cdfsl_jax.classifier.images import ImageLike, Images, PathLike, as_sequence
 from cdfsl_jax.classifier.model import Sizes, TaskModel
-from cdfsl_jax.classifier.opening import open_classifier
+from cdfsl_jax.classifier.storage import open_classifier
+from cdfsl_jax.core.errors import InputError, abridge, counted, require
 from cdfsl_jax.data.sources import DataConfig, load_dataset
-from cdfsl_jax.engine.experiment import ExecutionConfig, Experiment, PartnerConfig, with_dtype
-from cdfsl_jax.engine.protocol import default_experiment
-from cdfsl_jax.errors import InputError, abridge, counted, require
+from cdfsl_jax.engine.experiment import ExecutionConfig, Experiment, PartnerConfig, default_experiment, with_dtype
 from cdfsl_jax.methods.fast import Fast
-from cdfsl_jax.methods.method import Recipe
 from cdfsl_jax.models.loading import ModelConfig, load_backbone
 
 MAX_IMAGES = 10_000
@@ -90,6 +90,7 @@ class Classifier(ClassifierMixin, BaseEstimator):
         return np.reshape(rows, (-1, len(self.classes_)))
 
     def predict(self, X: Images) -> np.ndarray:
+        """The likeliest label of each image."""
         probabilities = self.predict_proba(X)
         return self.classes_[probabilities.argmax(axis=1)]
 
@@ -126,9 +127,7 @@ class Classifier(ClassifierMixin, BaseEstimator):
             model, partner: where the same weights are now, if they have moved.
             trust_plugins: allows a classifier to name `my_package.module:factory`, which runs that code.
         """
-        task_model, arrays, classes, checksums = open_classifier(
-            Path(folder).expanduser(), model, partner, trust_plugins
-        )
+        task_model, arrays, classes = open_classifier(Path(folder), model, partner, trust_plugins)
         experiment = task_model.experiment
         loaded = cls(
             experiment.method,
@@ -139,20 +138,15 @@ class Classifier(ClassifierMixin, BaseEstimator):
             seed=experiment.seed,
             execution=experiment.execution,
         )
-        loaded._task_model, loaded._arrays, loaded._checksums = task_model, arrays, checksums
+        loaded._task_model, loaded._arrays = task_model, arrays
+        loaded._checksums = [backbone.fingerprint() for backbone in task_model.backbones]
         loaded.classes_, loaded.leave_one_out_ = classes, None
         return loaded
 
     def _experiment(self, method: Recipe) -> Experiment:
-        usual = default_experiment(method)
-        return Experiment(
-            method=method,
-            model=self.model or usual.model,
-            partner=self.partner or usual.partner,
-            data=DataConfig(view=self.view),
-            seed=self.seed,
-            execution=self.execution or usual.execution,
-        )
+        given: dict[str, Any] = {"model": self.model, "partner": self.partner, "execution": self.execution}
+        usual = replace(default_experiment(method), **{key: value for key, value in given.items() if value})
+        return replace(usual, data=DataConfig(view=self.view), seed=self.seed)
 
     def _names(self, classes: list[Any]) -> tuple[str, ...]:
         descriptions = self.descriptions or {}

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageOps
 
+from cdfsl_jax.core.errors import InputError, first_line, require
 from cdfsl_jax.data.decoding import read_image, to_rgb
 from cdfsl_jax.data.scanning import images_under
-from cdfsl_jax.errors import InputError, first_line, require
 
 PathLike = str | os.PathLike[str]
 ImageLike = PathLike | Image.Image | np.ndarray

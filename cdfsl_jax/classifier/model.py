@@ -1,33 +1,32 @@
-"""A method applied to one task of any size, outside the episode loop."""
+"""A method applied to one task of any size, and then to any number of new images."""
 
-import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing
-from dataclasses import dataclass
-from functools import cached_property, partial
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from PIL import Image
 
+from cdfsl_jax.classifier import version_1
 from cdfsl_jax.classifier.images import ImageLike, as_image
-from cdfsl_jax.data.views import AUGMENTED_VIEWS, augmented_views, view_at
-from cdfsl_jax.engine.encoder import Encoder
-from cdfsl_jax.engine.executor import episode_key
+from cdfsl_jax.classifier.version_1 import POOL_LOGITS, POOL_SIGNATURES
+from cdfsl_jax.core.cache import digest
+from cdfsl_jax.core.errors import InputError, require
+from cdfsl_jax.core.method import Task, as_predictor, by_path, needed_paths, with_only
+from cdfsl_jax.data.episodes import EpisodeConfig, EpisodeImages
+from cdfsl_jax.data.views import AUGMENTED_VIEWS, views_of
+from cdfsl_jax.engine.batches import prefetch_batches, progress_bar, stack_filled
+from cdfsl_jax.engine.encoder import Encoder, build_method, rows_of
+from cdfsl_jax.engine.executor import EpisodeInput, Executor
 from cdfsl_jax.engine.experiment import Experiment
-from cdfsl_jax.engine.layout import plan_layout
-from cdfsl_jax.engine.prefetch import prefetch_batches
-from cdfsl_jax.engine.programs import Traces
-from cdfsl_jax.engine.progress import progress_bar
-from cdfsl_jax.engine.stacking import stack_filled
-from cdfsl_jax.errors import InputError, require
-from cdfsl_jax.methods.method import Setting, Task
 from cdfsl_jax.models.backbone import Backbone
 
 Arrays = dict[str, np.ndarray]
-"""What `predict` reads of a state and a task, by the paths of the leaves."""
+"""What prediction needs, under the names that the method's `Predictor` gives."""
+POOL_DIGESTS = "unlabelled/digests"
 _FEW_IMAGES = 4
 
 
@@ -48,17 +47,13 @@ class TaskModel:
     sizes: Sizes
 
     def __post_init__(self) -> None:
-        backbone, *partner = self.backbones
-        self._layout = plan_layout(self.experiment.execution, 1, max(b.image_size for b in self.backbones))
         way = len(self.class_names)
-        setting = Setting(
-            backbone, self.class_names, way, round(self.sizes.labelled / way), self._layout.microbatch, *partner
-        )
-        with self.experiment.model.precision():
-            self.method = method = self.experiment.method.build(setting)
-            self._sides = method.image_sizes or backbone.image_size
-            self._traces = Traces.of(self.experiment, setting, method)
-            self._encoder = Encoder(method, self._layout, self._sides, self._traces)
+        experiment = replace(self.experiment, episodes=EpisodeConfig(1, way, round(self.sizes.labelled / way)))
+        with experiment.model.precision():
+            built = build_method(experiment, self.backbones, self.class_names, 1)
+            self.method, self._layout, self._sides, self._traces = built
+            self._encoder = Encoder(built)
+        method, self._predictor = self.method, as_predictor(self.method)
         require(
             method.transductive == bool(self.sizes.unlabelled),
             "This recipe is transductive, so it needs unlabelled images. Give some, or choose an inductive recipe."
@@ -74,30 +69,41 @@ class TaskModel:
         self, images: Sequence[ImageLike], labels: np.ndarray, unlabelled: Sequence[ImageLike], progress: bool
     ) -> tuple[Arrays, np.ndarray | None]:
         """Also returns each example's leave-one-out probabilities, if the method has them."""
-        method, frozen, key = self.method, self.method.frozen, partial(episode_key, self.experiment.seed, 0)
+        method, seed, digests = self.method, self.experiment.seed, np.zeros((len(unlabelled), 32), np.uint8)
+
+        def load_example(place: int) -> list[Any]:
+            return self._views(images[place], [seed, place] if method.augment else ())
+
+        def load_unlabelled(place: int) -> list[Any]:
+            digests[place] = _digest(views := self._views(unlabelled[place]))
+            return views
+
         with self.experiment.model.precision():
-            support = self._encode_all(list(enumerate(images)), self._support_views, "Encoding examples", progress)
-            queries = None
-            if unlabelled:
-                queries = self._encode_all(unlabelled, lambda image: [self._view(image)], "Encoding the rest", progress)
-            task = jax.device_put(
-                Task(support, jnp.asarray(labels.repeat(self._views_each)), method.class_inputs, queries)
+            support = self._encode(load_example, len(images), self._views_each, "Encoding examples", progress)
+            queries = (
+                self._encode(load_unlabelled, len(unlabelled), 1, "Encoding the rest", progress) if unlabelled else None
             )
-            state = self._jit("init", method.init)(frozen, task, key(0))
-            compiled = {f: self._jit(f"step {i}", f) for i, f in enumerate(dict.fromkeys(method.step_cycle))}
-            steps = itertools.cycle(compiled[function] for function in method.step_cycle)
+            view_labels: Any = labels.repeat(self._views_each).astype(np.int32)
+            task = Task(support, view_labels, method.class_inputs, queries)
+            episode = EpisodeInput(0, np.arange(len(self.class_names)), EpisodeImages(support, view_labels, queries))
             with progress_bar("Training", method.steps, 0, progress and method.steps > 0) as bar:
-                for step in range(method.steps):
-                    state, loss = next(steps)(frozen, state, task, key(step + 1))
-                    require(np.isfinite(loss), f"The loss is not finite at step {step}. Try a lower learning rate.")
-                    bar.update()
-            left_out = None
-            if method.leave_one_out:
-                left_out = np.asarray(jax.nn.softmax(self._jit("leave one out", method.leave_one_out)(frozen, task)))
-            leaves = _by_path({"state": state, "task": task})
-            arrays = {path: np.asarray(leaves[path]) for path in self.needed}
-        require(all(np.isfinite(a).all() for a in arrays.values()), "The fit is not finite. Try model.dtype=float32.")
-        return arrays, left_out
+                _, state, losses = Executor(method, self._layout, seed, self._traces, True).fit(episode, bar.update)
+            step = np.isfinite(losses).sum()
+            require(step == len(losses), f"The loss is not finite at step {step}. Try a lower learning rate.")
+            leaves = by_path({"state": state, "task": task})
+            arrays = {name: np.asarray(leaves[path], dtype) for name, (path, _, dtype) in self.stored.items()}
+            if unlabelled and self._predictor.recalls_queries:
+                logits = self._jit("pool", method.predict)(method.frozen, state, task, queries)
+                arrays |= {POOL_LOGITS: np.asarray(logits), POOL_DIGESTS: digests}
+            first = self._predict(
+                method.frozen,
+                {name: arrays[name] for name in self.stored},
+                jax.tree.map(lambda leaf: leaf[:1], support),
+            )
+            require(np.isfinite(jax.nn.softmax(first)).all(), "The fit is not finite. Try model.dtype=float32.")
+            if not method.leave_one_out:
+                return arrays, None
+            return arrays, np.asarray(jax.nn.softmax(self._jit("left out", method.leave_one_out)(method.frozen, task)))
 
     def probabilities(
         self, arrays: Arrays, images: Iterable[ImageLike]
@@ -106,48 +112,58 @@ class TaskModel:
 
         def load(image: ImageLike) -> tuple[ImageLike, Any]:
             try:
-                return image, self._view(image)
+                return image, self._views(image)[0]
             except InputError as error:
                 return image, error
 
-        arrays = jax.device_put(arrays)
+        on_device = jax.device_put({name: arrays[name] for name in self.stored})
         with closing(prefetch_batches(load, images, self._encoder.batch_size)) as batches:
             for batch in batches:
-                views = [view for _, view in batch if not isinstance(view, InputError)]
-                rows = iter(self._rows(arrays, views))
+                rows = self._rows(arrays, on_device, [view for _, view in batch if not isinstance(view, InputError)])
                 for image, view in batch:
                     yield image, view if isinstance(view, InputError) else next(rows)
 
     @cached_property
-    def needed(self) -> dict[str, list[int]]:
-        """The shapes of the leaves that `predict` reads: never an optimiser's state, and seldom the examples."""
+    def stored(self) -> dict[str, Any]:
+        """For each array that prediction needs, by its name: its path in the state or the task, its shape and type."""
 
-        def trace() -> dict[str, list[int]]:
-            shapes = _by_path(self._shapes)
-            program = jax.make_jaxpr(self._logits)(shapes, self.method.frozen, self._features(1)).jaxpr
-            read = {id(var) for var in [*program.outvars, *(var for step in program.eqns for var in step.invars)]}
-            inputs = zip(sorted(shapes), program.invars, strict=False)
-            return {path: list(shapes[path].shape) for path, var in inputs if id(var) in read}
+        def trace() -> dict[str, Any]:
+            shapes = by_path(self._shapes)
+            return {
+                name: [path, list(shapes[path].shape), shapes[path].dtype.name.replace("bfloat16", "float32")]
+                for name, path in needed_paths(self._predictor, self._shapes).items()
+            }
 
-        return self._traces.value(("needed", self.sizes), trace)
+        return self._traces.value(("stored", self.sizes), trace)
 
-    def _rows(self, arrays: Arrays, views: list[Any]) -> list[np.ndarray]:
+    def _rows(self, arrays: Arrays, on_device: Any, views: list[Any]) -> Iterator[np.ndarray]:
         """A few images go one by one, which is quicker than filling up a batch."""
         are_few = len(views) <= min(_FEW_IMAGES, 2 * self._encoder.batch_size // 3)
-        with self.experiment.model.precision():
-            batches = [self._encoder.padded([view], 1) for view in views] if are_few else [self._encoder.padded(views)]
-            return [row for batch in batches for row in np.asarray(self._predict(self.method.frozen, arrays, batch))]
+        for own in [[view] for view in views] if are_few else [views]:
+            with self.experiment.model.precision():
+                features = self._encoder.padded(own, 1 if are_few else 0)
+                logits = np.array(self._predict(self.method.frozen, on_device, features))[: len(own)]
+            if POOL_LOGITS in arrays:
+                matches = (
+                    np.array([(arrays[POOL_DIGESTS] == _digest([view])).all(axis=1) for view in own])
+                    if POOL_DIGESTS in arrays
+                    else version_1.recognise(features, arrays[POOL_SIGNATURES])[: len(own)]
+                )
+                recalled = arrays[POOL_LOGITS][matches.argmax(axis=1)]
+                logits = np.where(matches.any(axis=1, keepdims=True), recalled, logits)
+            odds = np.exp(logits - logits.max(axis=1, keepdims=True))
+            yield from odds / odds.sum(axis=1, keepdims=True)
 
     def _jit(self, name: str, function: Callable[..., Any]) -> Callable[..., Any]:
         return jax.jit(self._traces.function(f"classifier {self.sizes} {name}", function))
 
     @cached_property
     def _shapes(self) -> dict[str, Any]:
-        method, rows = self.method, self.sizes.labelled * self._views_each
-        queries = self._features(self.sizes.unlabelled) if self.sizes.unlabelled else None
-        task = Task(self._features(rows), jnp.zeros(rows, int), method.class_inputs, queries)
+        method, features, rows = self.method, self._encoder.shapes, self.sizes.labelled * self._views_each
+        queries = rows_of(features, self.sizes.unlabelled) if self.sizes.unlabelled else None
+        task = Task(rows_of(features, rows), jnp.zeros(rows, int), method.class_inputs, queries)
         return jax.eval_shape(
-            lambda frozen, task: {"state": method.init(frozen, task, episode_key(0, 0, 0)), "task": task},
+            lambda frozen, task: {"state": method.init(frozen, task, jax.random.key(0)), "task": task},
             method.frozen,
             task,
         )
@@ -155,51 +171,23 @@ class TaskModel:
     @cached_property
     def _predict(self) -> Callable[..., jax.Array]:
         def predict(frozen: Any, arrays: Arrays, features: Any) -> jax.Array:
-            unread = {path: jnp.zeros(leaf.shape, leaf.dtype) for path, leaf in _by_path(self._shapes).items()}
-            return jax.nn.softmax(self._logits(unread | arrays, frozen, features).astype(jnp.float32))
+            whole = with_only(self._shapes, {path: arrays[name] for name, (path, *_) in self.stored.items()})
+            return self._predictor(frozen, whole["state"], whole["task"], features).astype(jnp.float32)
 
         return self._jit("predict", predict)
-
-    def _logits(self, leaves: dict[str, Any], frozen: Any, features: Any) -> jax.Array:
-        whole = jax.tree.unflatten(jax.tree.structure(self._shapes), [leaves[path] for path in _by_path(self._shapes)])
-        return (self.method.predict_unseen or self.method.predict)(frozen, whole["state"], whole["task"], features)
 
     @property
     def _views_each(self) -> int:
         return AUGMENTED_VIEWS if self.method.augment else 1
 
-    def _features(self, rows: int) -> Any:
-        return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct((rows, *leaf.shape), leaf.dtype), self._encoder.shapes)
+    def _views(self, image: ImageLike, augment_seed: Sequence[int] = ()) -> list[Any]:
+        return views_of([as_image(image)], self.experiment.data.view, self._sides, augment_seed)
 
-    def _view(self, image: ImageLike) -> Any:
-        return view_at(as_image(image), self.experiment.data.view, self._sides)
-
-    def _support_views(self, numbered: tuple[int, ImageLike]) -> list[Any]:
-        number, image = numbered
-        if not self.method.augment:
-            return [self._view(image)]
-
-        def augment(pixels: np.ndarray) -> np.ndarray:
-            random = np.random.RandomState([self.experiment.seed, number])
-            return np.array(augmented_views(Image.fromarray(pixels), random))
-
-        augmented = jax.tree.map(augment, self._view(image))
-        return [jax.tree.map(lambda views, i=i: views[i], augmented) for i in range(AUGMENTED_VIEWS)]
-
-    def _encode_all(self, items: Sequence[Any], load: Callable[[Any], list[Any]], title: str, progress: bool) -> Any:
-        features, size = [], self._encoder.batch_size
-        with (
-            progress_bar(title, len(items), 0, progress) as bar,
-            closing(prefetch_batches(load, items, size)) as batches,
-        ):
-            for batch in batches:
-                views = [view for own in batch for view in own]
-                for first in range(0, len(views), size):
-                    features += self._encoder(views[first : first + size])
-                bar.update(len(batch))
-        return stack_filled(features, len(features))
+    def _encode(self, load: Callable[[int], list[Any]], images: int, views: int, title: str, progress: bool) -> Any:
+        with progress_bar(title, images * views, 0, progress) as bar:
+            bar.iterable = self._encoder.each(load, range(images))
+            return stack_filled(list(bar), images * views)
 
 
-def _by_path(tree: Any) -> dict[str, Any]:
-    leaves = jax.tree.leaves_with_path(tree)
-    return {jax.tree_util.keystr(path, simple=True, separator="/"): leaf for path, leaf in leaves}
+def _digest(views: list[Any]) -> np.ndarray:
+    return np.frombuffer(bytes.fromhex(digest(views)), np.uint8)

@@ -1,21 +1,25 @@
-"""`csv`: a table of paths and labels."""
+"""The user's own tables: `csv`, of paths and labels, and `data.class_names`, which renames classes."""
 
 import posixpath
 import unicodedata
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
+from cdfsl_jax.core.errors import InputError, abridge, require
+from cdfsl_jax.data.dataset import Dataset
 from cdfsl_jax.data.listing import SPLIT_NAMES, Listing, Request
 from cdfsl_jax.data.locating import search
 from cdfsl_jax.data.matching import PathFinder
 from cdfsl_jax.data.scanning import composed
 from cdfsl_jax.data.tables import read_exact_table, unique_labels
-from cdfsl_jax.errors import InputError, abridge, require
 
 _COLUMNS = {
     "path": ("file", "filename", "filepath", "image", "image path", "image name", "image file", "image id", "img"),
     "label": ("labels", "class", "class name", "category", "target"),
 }
+_NAME_COLUMNS = {"class": ("label", "folder", "id"), "name": ("description", "class name")}
 
 
 def list_csv(request: Request) -> Listing:
@@ -59,3 +63,26 @@ def _find_table(request: Request) -> Path:
     if table := search(request.root, find, depth=0):
         return table
     raise InputError(f"There is no .csv file in {request.root}. Set data.table to the table of paths and labels.")
+
+
+def rename_classes(dataset: Dataset, table: Path) -> Dataset:
+    """The order of the classes, and so the episodes, stay the same."""
+    names, warnings = new_names(dataset.class_names, table)
+    return replace(dataset, class_names=names, warnings=(*dataset.warnings, *warnings))
+
+
+def new_names(classes: Sequence[str], table: Path) -> tuple[tuple[str, ...], list[str]]:
+    """Also returns warnings. Classes that the table does not mention keep their names."""
+    rows = read_exact_table(table, _NAME_COLUMNS)
+    given = unique_labels(table, ((row.line, _key(row.cells["class"]), row.cells["name"]) for row in rows))
+    names = tuple(given.get(_key(name), name) for name in classes)
+    kept = [name for name in classes if _key(name) not in given]
+    require(len(kept) < len(names), f"{table} names none of the classes ({abridge(kept)}). Correct its class column.")
+    repeated = [name for name, count in Counter(names).items() if count > 1]
+    require(not repeated, f"{table} gives several classes the name {abridge(repeated)}. Give each its own.")
+    return names, [f"{table.name} has no name for {abridge(kept)}."] if kept else []
+
+
+def _key(name: str) -> str:
+    """A spreadsheet turns the folder name 007 into 7."""
+    return str(int(name)) if name.isdecimal() else composed(name).casefold()

@@ -11,9 +11,11 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from cdfsl_jax.cache import stamp
+from cdfsl_jax.core.cache import remembered, short_digest, stamp
 from cdfsl_jax.data.decoding import read_image
 from cdfsl_jax.data.scanning import file_name
+
+_SMALL_BYTES = 100_000
 
 
 @dataclass(frozen=True)
@@ -54,7 +56,7 @@ class Dataset:
         return np.split(np.argsort(self.labels, kind="stable"), np.cumsum(counts)[:-1])
 
     def fingerprint(self) -> str:
-        """Covers what decides the episodes. It leaves out the pixels, so a damaged file can be replaced in mid-run."""
+        """Covers what decides the episodes. That leaves out the pixels."""
         file_names = [file_name(image) for image in self.ids]
         return hashlib.sha256(json.dumps([self.class_names, self.labels.tolist(), file_names]).encode()).hexdigest()
 
@@ -64,6 +66,15 @@ class Dataset:
             return os.fsencode(stamp(path))
         image = self.load(index)
         return f"{image.size}".encode() + image.tobytes()
+
+    def checksum(self, index: int) -> str:
+        """Of the image's content, wherever it lies. The cache spares a large file from being read again."""
+        if not isinstance(self.load, ImageFiles):
+            return short_digest(self.identity(index))
+        path = self.load.path(index)
+        if path.stat().st_size < _SMALL_BYTES:
+            return short_digest(path.read_bytes())
+        return remembered(("checksum", stamp(path)), lambda: short_digest(path.read_bytes()))
 
     def with_classes(self, kept: Sequence[int]) -> "Dataset":
         """Only the classes with these labels, which are numbered anew."""

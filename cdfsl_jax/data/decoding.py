@@ -7,7 +7,7 @@ from typing import IO
 import numpy as np
 from PIL import Image, ImageOps, TiffImagePlugin, UnidentifiedImageError
 
-from cdfsl_jax.errors import InputError, first_line
+from cdfsl_jax.core.errors import InputError, first_line
 
 MAX_PIXELS = 120_000_000
 _TOO_LARGE = f"it has more than {MAX_PIXELS // 10**6} megapixels"

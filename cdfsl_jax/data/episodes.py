@@ -1,14 +1,16 @@
 """Draws episodes. Episode `i` depends only on the seed, `i` and the data set."""
 
 import enum
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
+from cdfsl_jax.core.errors import abridge, counted, require
 from cdfsl_jax.data.dataset import Dataset
-from cdfsl_jax.data.views import AUGMENTED_VIEWS, VIEWS, augmented_views, source_view
-from cdfsl_jax.errors import abridge, counted, require
+from cdfsl_jax.data.views import AUGMENTED_VIEWS, source_view, views_of
 
 MAX_EPISODES = 10_000_000
 
@@ -122,20 +124,15 @@ def load_images(
     dataset: Dataset, episode: Episode, *, view: str, side: int | tuple[int, ...], augment: bool, seed: int
 ) -> EpisodeImages:
     """With several sides, the images are tuples of arrays. Each side gets the same augmentation."""
-    sides = side if isinstance(side, tuple) else (side,)
 
-    def load(indices: np.ndarray, augment: bool) -> Any:
-        views = [[VIEWS[view](image, one) for one in sides] for image in map(dataset.load, indices)]
-        arrays = []
-        for images in zip(*views, strict=True):
-            random = _random(seed, episode.number, _Stream.AUGMENTATION)
-            arrays.append(
-                np.array([v for image in images for v in augmented_views(image, random)] if augment else images)
-            )
-        return tuple(arrays) if isinstance(side, tuple) else arrays[0]
+    def load(indices: np.ndarray, augment_seed: Sequence[int] = ()) -> Any:
+        return jax.tree.map(
+            lambda *views: np.stack(views), *views_of(map(dataset.load, indices), view, side, augment_seed)
+        )
 
+    support = load(episode.support, [seed, episode.number, _Stream.AUGMENTATION] if augment else ())
     labels = episode.support_labels.repeat(AUGMENTED_VIEWS if augment else 1)
-    return EpisodeImages(load(episode.support, augment), labels, load(episode.query, False))
+    return EpisodeImages(support, labels, load(episode.query))
 
 
 def load_source_images(dataset: Dataset, episode: Episode, *, side: int, seed: int) -> EpisodeImages:

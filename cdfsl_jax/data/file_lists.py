@@ -5,11 +5,11 @@ import posixpath
 from pathlib import Path
 from typing import Any
 
+from cdfsl_jax.core.errors import InputError, first_line, require
 from cdfsl_jax.data.listing import Listing, Request, from_labels
 from cdfsl_jax.data.locating import file_called, search
 from cdfsl_jax.data.matching import PathFinder
 from cdfsl_jax.data.tables import read_text
-from cdfsl_jax.errors import InputError, first_line, require
 
 LIST_NAMES = {"train": "base.json", "val": "val.json", "test": "novel.json"}
 

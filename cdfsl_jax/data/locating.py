@@ -5,8 +5,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
+from cdfsl_jax.core.errors import InputError, abridge, require
 from cdfsl_jax.data.scanning import list_folder
-from cdfsl_jax.errors import InputError, abridge, require
 
 _EXTRA_LEVELS = 2
 

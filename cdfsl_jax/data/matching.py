@@ -7,8 +7,8 @@ from collections.abc import Callable, Collection, Iterable
 from functools import cache, cached_property
 from pathlib import Path
 
+from cdfsl_jax.core.errors import InputError, abridge
 from cdfsl_jax.data.scanning import composed, images_under, is_image, join, list_folder, walk
-from cdfsl_jax.errors import InputError, abridge
 
 
 def stem(path: str) -> str:

@@ -3,18 +3,15 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from cdfsl_jax.core.errors import require, require_choice
+from cdfsl_jax.core.plugins import PLUGIN_EXAMPLE, import_plugin, is_plugin
 from cdfsl_jax.data.benchmarks import BENCHMARKS
-from cdfsl_jax.data.csv_table import list_csv
+from cdfsl_jax.data.csv_table import list_csv, rename_classes
 from cdfsl_jax.data.dataset import Dataset
-from cdfsl_jax.data.digits import load_digits
 from cdfsl_jax.data.file_lists import list_json
-from cdfsl_jax.data.folder import list_class_folders
-from cdfsl_jax.data.listing import SPLIT_NAMES, Request
-from cdfsl_jax.data.renaming import rename_classes
-from cdfsl_jax.data.tfds import load_tfds
+from cdfsl_jax.data.listing import SPLIT_NAMES, Request, list_class_folders
+from cdfsl_jax.data.packaged import load_digits, load_tfds
 from cdfsl_jax.data.views import VIEWS
-from cdfsl_jax.errors import require, require_choice
-from cdfsl_jax.plugins import PLUGIN_EXAMPLE, import_plugin, is_plugin
 
 _READERS = {"folder": list_class_folders, "csv": list_csv, "json": list_json}
 _TFDS = "tfds:"

@@ -8,8 +8,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from cdfsl_jax.core.errors import InputError, abridge, require
 from cdfsl_jax.data.locating import letters
-from cdfsl_jax.errors import InputError, abridge, require
 
 MAX_TABLE_BYTES = 1 << 30
 _SEPARATORS = ",;\t|"

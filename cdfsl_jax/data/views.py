@@ -1,7 +1,7 @@
 """How an image becomes a square of the model's size, and its augmented views."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -28,11 +28,22 @@ def crop(image: Image.Image, side: int) -> Image.Image:
 VIEWS: dict[str, Callable[[Image.Image, int], Image.Image]] = {"resize": resize, "crop": crop}
 
 
-def view_at(image: Image.Image, view: str, side: int | tuple[int, ...]) -> Any:
-    """The pixels [side, side, 3] of one of `VIEWS`; for several sides, a tuple of such."""
-    if isinstance(side, tuple):
-        return tuple(view_at(image, view, one) for one in side)
-    return np.asarray(VIEWS[view](image, side))
+def views_of(
+    images: Iterable[Image.Image], view: str, sides: int | tuple[int, ...], augment_seed: Sequence[int] = ()
+) -> list[Any]:
+    """The pixels [side, side, 3] of each image in one of `VIEWS`; for several sides, tuples of such.
+
+    With a seed, each image gives its five augmented views, which are the same at every side.
+    """
+    streams = [np.random.RandomState(augment_seed) if augment_seed else None for _ in np.atleast_1d(sides)]
+    views: list[Any] = []
+    for image in images:
+        plain = [VIEWS[view](image, int(side)) for side in np.atleast_1d(sides)]
+        by_side = (
+            augmented_views(one, random) if random else [one] for one, random in zip(plain, streams, strict=True)
+        )
+        views += [tuple(map(np.asarray, own)) for own in zip(*by_side, strict=True)]
+    return views if isinstance(sides, tuple) else [only for (only,) in views]
 
 
 def rotate(image: Image.Image, random: np.random.RandomState) -> Image.Image:

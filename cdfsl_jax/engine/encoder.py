@@ -1,28 +1,53 @@
-"""Runs a method's `encode` on images, apart from any episode."""
+"""Builds a method for this machine, and runs its `encode` on images apart from any episode."""
 
 import hashlib
-from collections.abc import Sequence
+import itertools
+from collections.abc import Callable, Generator, Iterable, Sequence
+from contextlib import closing
 from functools import cached_property
 from operator import itemgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from cdfsl_jax.digests import digest
-from cdfsl_jax.engine.layout import Layout
+from cdfsl_jax.adaptation.recipe import Setting
+from cdfsl_jax.core.cache import digest
+from cdfsl_jax.core.method import Method
+from cdfsl_jax.engine.batches import THREADS, in_lists, prefetch, stack_filled
+from cdfsl_jax.engine.experiment import Experiment
+from cdfsl_jax.engine.layout import Layout, plan_layout
 from cdfsl_jax.engine.programs import UNKEPT, Traces
-from cdfsl_jax.engine.stacking import stack_filled
-from cdfsl_jax.methods.method import Method
+from cdfsl_jax.models.backbone import Backbone
 
 _AXIS = "images"
+
+
+class BuiltMethod(NamedTuple):
+    method: Method
+    layout: Layout
+    sides: int | tuple[int, ...]
+    """Of the images that it takes."""
+    traces: Traces = UNKEPT
+
+
+def build_method(
+    experiment: Experiment, backbones: Sequence[Backbone], names: tuple[str, ...], count: int
+) -> BuiltMethod:
+    """For `count` episodes on classes of these names."""
+    layout = plan_layout(experiment.execution, count, max(backbone.image_size for backbone in backbones))
+    sizes = experiment.episodes.way, experiment.episodes.shot, layout.microbatch
+    method = experiment.method.build(Setting(backbones[0], names, *sizes, *backbones[1:]))
+    traces = Traces.of(experiment.to_dict(), backbones, sizes, method.class_inputs)
+    return BuiltMethod(method, layout, method.image_sizes or backbones[0].image_size, traces)
 
 
 class Encoder:
     """Works in batches of one size, a microbatch for each device, so that it compiles once."""
 
-    def __init__(self, method: Method, layout: Layout, sides: int | tuple[int, ...], traces: Traces = UNKEPT) -> None:
+    def __init__(self, built: BuiltMethod) -> None:
+        method, layout, sides, traces = built
         self.batch_size, self._traces = len(layout.devices) * layout.microbatch, traces
         mesh = Mesh(np.array(layout.devices), (_AXIS,))
         self._spread = NamedSharding(mesh, PartitionSpec(_AXIS))
@@ -38,6 +63,10 @@ class Encoder:
         """Of one image's features."""
         batch = jax.eval_shape(self._encode, self._frozen, self._images(self.batch_size))
         return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape[1:], leaf.dtype), batch)
+
+    @property
+    def bytes_an_image(self) -> int:
+        return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(self.shapes))
 
     def fingerprint(self) -> str:
         """Covers the program and every array that it reads, so preprocessing, options and precision are all in it."""
@@ -59,7 +88,14 @@ class Encoder:
     def _images(self, count: int) -> Any:
         return jax.tree.map(lambda side: jax.ShapeDtypeStruct((count, side, side, 3), np.uint8), self._sides)
 
-    def __call__(self, views: Sequence[Any]) -> list[Any]:
-        """The features of each of those images, on the host."""
-        features = jax.device_get(self.padded(views))
-        return [jax.tree.map(itemgetter(i), features) for i in range(len(views))]
+    def each(self, load: Callable[[Any], list[Any]], items: Iterable[Any]) -> Generator[Any, None, None]:
+        """The features, on the host, of every view that `load` gives of every item."""
+        with closing(prefetch(load, items, max(self.batch_size, THREADS))) as loaded:
+            for views in in_lists(itertools.chain.from_iterable(loaded), self.batch_size):
+                features = jax.device_get(self.padded(views))
+                yield from (jax.tree.map(itemgetter(i), features) for i in range(len(views)))
+
+
+def rows_of(shapes: Any, count: int) -> Any:
+    """From the shapes of one image's features to those of that many."""
+    return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct((count, *leaf.shape), leaf.dtype), shapes)

@@ -2,104 +2,155 @@
 
 import logging
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
 from functools import partial
+from operator import itemgetter
+from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
+from cdfsl_jax.core.errors import InputError, require
+from cdfsl_jax.core.method import Method, Task
 from cdfsl_jax.data.dataset import Dataset
-from cdfsl_jax.data.episodes import Episode
+from cdfsl_jax.data.episodes import Episode, EpisodeConfig, EpisodeImages, load_images, sample_episode
 from cdfsl_jax.data.views import AUGMENTED_VIEWS
-from cdfsl_jax.engine.episode_log import Record
+from cdfsl_jax.engine.batches import in_lists, one_ahead, prefetch_batches
+from cdfsl_jax.engine.encoder import BuiltMethod, Encoder, rows_of
 from cdfsl_jax.engine.executor import EpisodeInput, Executor, Outcome
 from cdfsl_jax.engine.experiment import Experiment
-from cdfsl_jax.engine.feeding import Batch, Feeder
-from cdfsl_jax.engine.layout import Layout, episodes_that_fit, frozen_episodes_that_fit, is_out_of_memory
-from cdfsl_jax.engine.prefetch import one_ahead
+from cdfsl_jax.engine.feature_cache import FeatureCache, PairTable, images_worth_a_table
+from cdfsl_jax.engine.layout import episodes_that_fit, frozen_episodes_that_fit, is_out_of_memory
 from cdfsl_jax.engine.results import episode_record
-from cdfsl_jax.errors import InputError, require
-from cdfsl_jax.methods.method import Method
+from cdfsl_jax.engine.workdir import Record
+
+_MAX_CACHED_BYTES = 256_000  # Of one image.
+Batch = list[tuple[Episode, EpisodeImages]]
 
 logger = logging.getLogger(__name__)
 
 
-def evaluate(
-    experiment: Experiment,
-    dataset: Dataset,
-    feeder: Feeder,
-    layout: Layout,
-    image_size: int,
-    numbers: Sequence[int],
-    on_step: Callable[[int], object],
-) -> Iterator[list[Record]]:
-    """Yields the records of each batch of episodes as it finishes. An automatic batch that does not fit is halved."""
-    method, chosen = feeder.method, experiment.execution.episodes_per_device
-    per_device = chosen or automatic_episodes(experiment, method, layout, image_size, feeder.bytes_an_image)
-    done = 0
-    while done < len(numbers):
-        layout = layout.with_episodes(per_device, len(numbers) - done)
-        try:
-            executor = Executor(method, layout, experiment.seed, feeder.bytes_an_image is not None, feeder.traces)
-            for records in _run_batches(executor, feeder, dataset, numbers[done:], on_step):
-                done += len(records)
-                yield records
-        except (jax.errors.JaxRuntimeError, MemoryError, ValueError) as error:
-            if not is_out_of_memory(error):
-                raise
-            per_device = layout.episodes_per_device // 2
-            key, value = (
-                ("episodes_per_device", layout.episodes_per_device) if per_device else ("microbatch", layout.microbatch)
-            )
-            require(
-                per_device and not chosen,
-                f"Out of memory. Set --config.execution.{key} below {value}. Finished episodes are kept.",
-            )
-            logger.info("Out of memory; going on with %d episodes a device.", per_device)
+class Evaluation:
+    """Gives the executor episodes as images, as cached features, or as the relations between those."""
+
+    def __init__(self, experiment: Experiment, dataset: Dataset, built: BuiltMethod) -> None:
+        self._experiment, self._dataset, self._built, method = experiment, dataset, built, built.method
+        self._cache: FeatureCache | None = None
+        self._table: PairTable | None = None
+        self._light_bytes: int | None = None  # Of an image in a batch, if an episode needs no backbone.
+        is_cached = method.cache and experiment.execution.cache and not method.augment
+        if is_cached and (encoder := Encoder(built)).bytes_an_image <= _MAX_CACHED_BYTES:
+            self._cache = FeatureCache(encoder, dataset, experiment.data.view, built.sides)
+            if not method.steps or _has_light_steps(method, encoder.shapes, experiment.episodes):
+                self._light_bytes = self._cache.bytes_an_image
+
+    def tabulate(self, numbers: Sequence[int], show_progress: bool) -> None:
+        """Changes to the method's pairwise form, if it has one and these episodes are many enough."""
+        if not (self._cache and (pairwise := self._built.method.pairwise_form)):
+            return
+        images = images_worth_a_table(map(self._sample, numbers), len(numbers), len(self._dataset.ids))
+        if images is not None:
+            self._table = PairTable(pairwise, self._built.method.class_inputs, self._cache, images, show_progress)
+            method = Method(lambda frozen, state, task, queries: pairwise.predict(task.support, task.labels))
+            self._built = self._built._replace(method=method)
+            self._light_bytes = self._table.of(self._sample(numbers[0])).support.images[0].nbytes
+
+    def records(self, numbers: Sequence[int], on_step: Callable[[int], object]) -> Iterator[list[Record]]:
+        """Those of each batch of episodes as it finishes. An automatic batch that does not fit is halved."""
+        experiment, (method, layout, _, traces), done = self._experiment, self._built, 0
+        chosen, forms = experiment.execution.episodes_per_device, (bool(self._cache), self._light_bytes is not None)
+        per_device = chosen or automatic_episodes(experiment.episodes, self._built, self._light_bytes)
+        while done < len(numbers):
+            layout = layout.with_episodes(per_device, len(numbers) - done)
+            try:
+                executor = Executor(method, layout, experiment.seed, traces, *forms)
+                for records in self._run(executor, numbers[done:], on_step):
+                    done += len(records)
+                    yield records
+            except (jax.errors.JaxRuntimeError, MemoryError) as error:
+                if not is_out_of_memory(error):
+                    raise
+                per_device = layout.episodes_per_device // 2
+                key = "episodes_per_device" if per_device else "microbatch"
+                cure = f"Set --config.execution.{key} below {getattr(layout, key)}."
+                require(per_device and not chosen, f"Out of memory. {cure} Finished episodes are kept.")
+                logger.info("Out of memory; going on with %d episodes a device.", per_device)
+
+    def _run(
+        self, executor: Executor, numbers: Sequence[int], on_step: Callable[[int], object]
+    ) -> Iterator[list[Record]]:
+        def launch(batch: Batch) -> tuple[list[Episode], Callable[[], list[Outcome]]]:
+            inputs = [EpisodeInput(episode.number, episode.classes, images) for episode, images in batch]
+            return [episode for episode, _ in batch], executor.launch(inputs, partial(on_step, len(batch)))
+
+        started = time.perf_counter()
+        with closing(self._batches(numbers, executor.layout.batch_size)) as batches:
+            # A batch that is one call takes as long to record as to compute, so the two overlap.
+            for episodes, finish in map(launch, batches) if executor.is_stepped else one_ahead(map(launch, batches)):
+                outcomes = finish()
+                ended = time.perf_counter()
+                seconds, started = (ended - started) / len(episodes), ended
+                faults = [_fault(episode, outcome) for episode, outcome in zip(episodes, outcomes, strict=True)]
+                yield [
+                    episode_record(self._dataset, episode, outcome, seconds)
+                    for episode, outcome, fault in zip(episodes, outcomes, faults, strict=True)
+                    if not fault
+                ]
+                if fault := next(filter(None, faults), None):
+                    raise InputError(
+                        f"{fault}, so it was not recorded. Finished episodes are kept. "
+                        "Try a lower learning rate or logit scale, or model.dtype=float32, in a new work directory."
+                    )
+
+    def _batches(self, numbers: Sequence[int], size: int) -> Generator[Batch, None, None]:
+        if not self._cache:
+            yield from prefetch_batches(self._load, numbers, size)
+            return
+        for episodes in in_lists(map(self._sample, numbers), size):
+            if self._table:
+                yield [(episode, self._table.of(episode)) for episode in episodes]
+                continue
+            parts = iter(self._cache.features([part.tolist() for e in episodes for part in (e.support, e.query)]))
+            yield [(episode, EpisodeImages(next(parts), episode.support_labels, next(parts))) for episode in episodes]
+
+    def _sample(self, number: int) -> Episode:
+        return sample_episode(self._dataset, self._experiment.episodes, self._experiment.seed, number)
+
+    def _load(self, number: int) -> tuple[Episode, EpisodeImages]:
+        episode, view, seed = self._sample(number), self._experiment.data.view, self._experiment.seed
+        side, augment = self._built.sides, self._built.method.augment
+        return episode, load_images(self._dataset, episode, view=view, side=side, augment=augment, seed=seed)
 
 
-def automatic_episodes(
-    experiment: Experiment, method: Method, layout: Layout, image_size: int, cached_bytes: int | None = None
-) -> int:
-    """How many episodes a device takes. `cached_bytes` is the size of an image's features, if they are cached."""
-    episodes = experiment.episodes
-    support, queries = (
-        episodes.way * episodes.shot * (AUGMENTED_VIEWS if method.augment else 1),
-        episodes.way * episodes.query,
-    )
-    if cached_bytes is not None and not method.steps:
-        return frozen_episodes_that_fit(cached_bytes * (support + queries))
+def automatic_episodes(episodes: EpisodeConfig, built: BuiltMethod, light_bytes: int | None = None) -> int:
+    """How many a device takes. `light_bytes` is the size of an image's features, if an episode needs no backbone."""
+    method, layout, sides, _ = built
+    support = episodes.way * episodes.shot * (AUGMENTED_VIEWS if method.augment else 1)
+    queries = episodes.way * episodes.query
+    if light_bytes is not None:
+        return frozen_episodes_that_fit(light_bytes * (support + queries))
     # A transductive loss needs all the images at once. Prediction holds about a tenth of what training does.
     images = support + queries if method.transductive else min(max(support, queries // 10), layout.microbatch)
-    return episodes_that_fit(layout.devices[0], images * max(method.image_sizes, default=image_size) ** 2)
+    return episodes_that_fit(layout.devices[0], images * np.max(sides) ** 2)
 
 
-def _run_batches(
-    executor: Executor, feeder: Feeder, dataset: Dataset, numbers: Sequence[int], on_step: Callable[[int], object]
-) -> Iterator[list[Record]]:
-    def launch(batch: Batch) -> tuple[list[Episode], Callable[[], list[Outcome]]]:
-        inputs = [EpisodeInput(episode.number, episode.classes, images) for episode, images in batch]
-        return [episode for episode, _ in batch], executor.launch(inputs, partial(on_step, len(batch)))
-
-    started = time.perf_counter()
-    with closing(feeder.batches(numbers, executor.layout.batch_size)) as batches:
-        # Without training, recording a batch takes as long as computing one, so the two overlap.
-        for episodes, finish in map(launch, batches) if executor.trains else one_ahead(map(launch, batches)):
-            outcomes = finish()
-            ended = time.perf_counter()
-            seconds, started = (ended - started) / len(episodes), ended
-            faults = [_fault(episode, outcome) for episode, outcome in zip(episodes, outcomes, strict=True)]
-            yield [
-                episode_record(dataset, episode, outcome, seconds)
-                for episode, outcome, fault in zip(episodes, outcomes, faults, strict=True)
-                if not fault
-            ]
-            if fault := next(filter(None, faults), None):
-                raise InputError(
-                    f"{fault}, so it was not recorded. Finished episodes are kept. "
-                    "Try a lower learning rate or logit scale, or model.dtype=float32, in a new work directory."
-                )
+def _has_light_steps(method: Method, features: Any, episodes: EpisodeConfig) -> bool:
+    """Whether they work on one vector an image and leave the backbone alone, and so cost less than a call does."""
+    if any(leaf.ndim > 1 for leaf in jax.tree.leaves(features)):
+        return False
+    support, queries = (rows_of(features, episodes.way * count) for count in (episodes.shot, episodes.query))
+    classes, key = jax.tree.map(itemgetter(slice(episodes.way)), method.class_inputs), jax.random.key(0)
+    labels = jnp.arange(episodes.way).repeat(episodes.shot)
+    task = Task(support, labels, classes, queries if method.transductive else None)
+    state = jax.eval_shape(method.init, method.frozen, task, key)
+    for step in set(method.step_cycle):
+        program, (after, _) = jax.make_jaxpr(step, return_shape=True)(method.frozen, state, task, key)
+        weights = set(map(id, program.jaxpr.invars[: len(jax.tree.leaves(method.frozen))]))
+        if any(id(array) in weights for one in program.eqns for array in one.invars) or after != state:
+            return False
+    return True
 
 
 def _fault(episode: Episode, outcome: Outcome) -> str | None:

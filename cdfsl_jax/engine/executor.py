@@ -11,17 +11,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from cdfsl_jax.adaptation.microbatch import map_chunks
+from cdfsl_jax.core.method import Method, Step, Task
 from cdfsl_jax.data.episodes import EpisodeImages
+from cdfsl_jax.engine.batches import stack_filled
 from cdfsl_jax.engine.layout import Layout
 from cdfsl_jax.engine.programs import UNKEPT, Traces
-from cdfsl_jax.engine.stacking import stack_filled
-from cdfsl_jax.methods.method import Method, Step, Task
-from cdfsl_jax.methods.microbatch import map_chunks
 
 _AXIS = "devices"
 
 
-def episode_key(seed: int, number: Any, draw: Any) -> jax.Array:
+def _episode_key(seed: int, number: Any, draw: Any) -> jax.Array:
     # Threefry is named because other generators' draws depend on `vmap` and on the device.
     root = jax.random.key(np.uint32(seed), impl="threefry2x32")
     return jax.random.fold_in(jax.random.fold_in(root, number), draw)
@@ -54,11 +54,17 @@ class Executor:
     """Compiles each of the method's functions once, and runs batches of episodes through them."""
 
     def __init__(
-        self, method: Method, layout: Layout, seed: int, is_encoded: bool = False, traces: Traces = UNKEPT
+        self,
+        method: Method,
+        layout: Layout,
+        seed: int,
+        traces: Traces = UNKEPT,
+        cached: bool = False,
+        light: bool = False,
     ) -> None:
-        """With `is_encoded`, episodes arrive as the output of the method's `encode`."""
-        self._method, self.layout, self._seed, self._is_encoded = method, layout, seed, is_encoded
-        self.trains, self._traces = method.steps > 0, traces
+        """With `cached`, episodes arrive as the output of `encode`. With `light`, a whole one is one program."""
+        self._method, self.layout, self._seed, self._is_encoded = method, layout, seed, cached
+        self.is_stepped, self._traces = method.steps > 0 and not light, traces
         self._owned: list[Any] = []
         self._mesh = Mesh(np.array(layout.devices), (_AXIS,))
         self._frozen = jax.device_put(method.frozen, NamedSharding(self._mesh, PartitionSpec()))
@@ -70,61 +76,56 @@ class Executor:
         }
         self._steps = [compiled[step] for step in method.step_cycle]
         self._predict = self._over_episodes("predict", self._predict_episode, (0, 0, 0))
-        self._start_and_predict = self._over_episodes(
-            "start and predict",
-            lambda frozen, episode: self._predict_episode(frozen, *self._start_episode(frozen, episode)),
-            (0,),
-        )
+        self._whole = self._over_episodes("whole", self._whole_episode, (0,))
 
     def run(self, episodes: Sequence[EpisodeInput], on_step: Callable[[], object] = lambda: None) -> list[Outcome]:
         """Runs up to `layout.batch_size` episodes."""
         return self.launch(episodes, on_step)()
 
     def launch(self, episodes: Sequence[EpisodeInput], on_step: Callable[[], object]) -> Callable[[], list[Outcome]]:
-        """Like `run`, but the devices go on with the last prediction until the result is called."""
+        """Like `run`, but returns while the devices still work. Calling the result waits for them."""
         batch = self._stack(episodes)
-        if self.trains:
+        if self.is_stepped:
             first, state, task, queries = self._start(batch)
             state, history = self._train(state, task, batch.number, on_step)
             before, after = (self._predict(own, task, queries) for own in (first, state))
-            losses, watched = jax.tree.map(lambda *steps: np.stack(steps, axis=2), *jax.device_get(history))
         else:
-            before = after = self._start_and_predict(batch)
-            losses, watched = np.zeros((*batch.number.shape, 0)), None
-        (probabilities, controls), (probabilities_step0, _) = after, before
+            before, after, history = self._whole(batch)
+        (probabilities, controls), (probabilities_step0, _), (losses, watched) = after, before, history
         outcomes = Outcome(probabilities, probabilities_step0, losses, controls, watched)
         return partial(_by_episode, outcomes, len(episodes))
 
-    def first_and_last_state(self, episode: EpisodeInput) -> tuple[Any, Any]:
-        """On the host."""
+    def fit(self, episode: EpisodeInput, on_step: Callable[[], object] = lambda: None) -> tuple[Any, Any, np.ndarray]:
+        """One episode's first state, its last state and its losses."""
         batch = self._stack([episode])
         first, state, task, _ = self._start(batch)
-        last, _ = self._train(state, task, batch.number, lambda: None)
-        return jax.tree.map(lambda leaf: np.asarray(leaf)[0, 0], (first, last))
+        last, (losses, _) = self._train(state, task, batch.number, on_step)
+        return jax.tree.map(lambda leaf: leaf[0, 0], (first, last, losses))
 
-    def _train(self, state: Any, task: Task, numbers: Any, on_step: Callable[[], object]) -> tuple[Any, list[Any]]:
-        """Also returns each step's losses and watched classes."""
+    def _train(self, state: Any, task: Task, numbers: Any, on_step: Callable[[], object]) -> tuple[Any, Any]:
+        """Also returns the losses and the watched classes, with the steps as their third axis."""
         history: list[Any] = []
         # A Python loop: it lets progress show, and some gradients are far slower inside a scan.
         for step in range(self._method.steps):
-            state, *observed = self._steps[step % len(self._steps)](state, task, numbers, np.int32(step))
+            state, observed = self._steps[step % len(self._steps)](state, task, numbers, np.int32(step))
             history.append(observed)
-            # Waiting for the step before this one keeps the devices busy.
-            if step:
-                if not np.isfinite(np.asarray(history[-2][0])).any():
-                    break
-                on_step()
-        return state, history
+            # Reading a loss waits for its step. Taking the step before this one leaves the devices work meanwhile.
+            if step and not np.isfinite(np.asarray(history[-2][0])).any():
+                break
+            on_step()
+        if not history:
+            return state, (np.zeros((*numbers.shape, 0)), None)
+        return state, jax.tree.map(lambda *steps: np.stack(steps, axis=2), *jax.device_get(history))
 
     def _over_episodes(self, name: str, function: Any, axes: tuple[int | None, ...], donate: Sequence[int] = ()) -> Any:
         """Maps `function(frozen, *arguments)`, and supplies the frozen arrays."""
         over_episodes = self._traces.function(name, jax.vmap(function, (None, *axes)))
-        # pmap's cache never lets go of its function. That must therefore not keep the method and its weights alive,
-        # and the compiled program must belong to a `jit` around it.
+        # pmap caches its function for good, which would keep the weights in memory after the run. So it gets a weak
+        # reference, and the compiled program belongs to a `jit` that is freed with this executor.
         self._owned.append(over_episodes)
         weakly = weakref.proxy(over_episodes)
-        # The list keeps jax 0.10's pmap off a shortcut that gives axes to the wrong arrays when the arguments happen
-        # to hold as many arrays as there are arguments.
+        # With a flat `in_axes`, jax 0.10's pmap mixes up the axes if the arguments hold as many arrays as there are
+        # arguments. Wrapping the frozen arrays in a list makes it nested.
         over_devices = jax.pmap(
             lambda listed, *arguments: weakly(*listed, *arguments),
             _AXIS,
@@ -150,16 +151,29 @@ class Executor:
         )
         labels: Any = images.support_labels
         task = Task(support, labels, episode.classes, queries if method.transductive else None)
-        return method.init(frozen, task, episode_key(self._seed, episode.number, 0)), task, queries
+        return method.init(frozen, task, _episode_key(self._seed, episode.number, 0)), task, queries
 
     def _start_twice(self, frozen: Any, episode: EpisodeInput) -> tuple[Any, Any, Task, Any]:
-        """The first step takes over the buffers of one state. The other stays, for the accuracy at step 0."""
+        """Steps overwrite the state in place, so the accuracy at step 0 needs a copy of it."""
         state, task, queries = self._start_episode(frozen, episode)
         return jax.tree.map(jnp.copy, state), state, task, queries
 
     def _step_episode(self, function: Step, frozen: Any, state: Any, task: Task, number: Any, step: Any) -> Any:
-        state, loss = function(frozen, state, task, episode_key(self._seed, number, step + 1))
-        return state, loss, self._method.watch(state).argmax(axis=1) if self._method.watch else None
+        state, loss = function(frozen, state, task, _episode_key(self._seed, number, step + 1))
+        return state, (loss, self._method.watch(state).argmax(axis=1) if self._method.watch else None)
+
+    def _whole_episode(self, frozen: Any, episode: EpisodeInput) -> Any:
+        method, (state, task, queries) = self._method, self._start_episode(frozen, episode)
+        before = self._predict_episode(frozen, state, task, queries)
+        if not method.steps:
+            return before, before, (jnp.zeros(0), None)
+        turns = [partial(self._step_episode, function, frozen) for function in method.step_cycle]
+
+        def advance(state: Any, step: jax.Array) -> Any:
+            return jax.lax.switch(step % len(turns), turns, state, task, episode.number, step)
+
+        state, history = jax.lax.scan(advance, state, jnp.arange(method.steps))
+        return before, self._predict_episode(frozen, state, task, queries), history
 
     def _predict_episode(self, frozen: Any, state: Any, task: Task, queries: Any) -> Any:
         logits, controls = (f(frozen, state, task, queries) for f in (self._method.predict, self._method.controls))

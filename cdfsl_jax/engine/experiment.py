@@ -1,22 +1,23 @@
 """The complete description of a run."""
 
-import inspect
-import typing
-from collections.abc import Callable, Mapping
-from dataclasses import MISSING, asdict, dataclass, field, fields, is_dataclass, replace
+import hashlib
+import json
+import re
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field, is_dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from flax import traverse_util
 
+from cdfsl_jax.adaptation.recipe import Recipe
+from cdfsl_jax.core.errors import require
+from cdfsl_jax.core.plugins import plugins_in
+from cdfsl_jax.core.settings import check_seed, deciding_settings, default_settings, from_settings, stored_settings
 from cdfsl_jax.data.episodes import EpisodeConfig
 from cdfsl_jax.data.sources import DataConfig
-from cdfsl_jax.errors import require, require_choice
-from cdfsl_jax.methods.finetune import Finetune
-from cdfsl_jax.methods.method import Recipe
-from cdfsl_jax.methods.registry import find_recipe, recipe_name
+from cdfsl_jax.methods import DEFAULT_RECIPE, find_recipe, recipe_name
 from cdfsl_jax.models.loading import MAX_IMAGE_SIZE, ModelConfig, fastest_dtype
-from cdfsl_jax.plugins import is_plugin
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,7 @@ class PartnerConfig:
 class Experiment:
     """The defaults are the protocol of the TIR paper, on EuroSAT at 5-shot."""
 
-    method: Recipe = field(default_factory=Finetune)
+    method: Recipe = field(default_factory=find_recipe(DEFAULT_RECIPE))
     model: ModelConfig = field(default_factory=ModelConfig)
     data: DataConfig = field(default_factory=DataConfig)
     episodes: EpisodeConfig = field(default_factory=EpisodeConfig)
@@ -67,7 +68,7 @@ class Experiment:
     @classmethod
     def from_dict(cls, settings: Mapping[str, Any]) -> "Experiment":
         options = dict(settings.get("method", {}))
-        recipe = from_settings(find_recipe(options.pop("name", "finetune")), options, "method.")
+        recipe = from_settings(find_recipe(options.pop("name", DEFAULT_RECIPE)), options, "method.")
         return from_settings(cls, {**settings, "method": recipe})
 
     def to_dict(self) -> dict[str, Any]:
@@ -91,68 +92,23 @@ def with_dtype(experiment: Experiment, dtype: str | None = None) -> Experiment:
     """Settles `model.dtype=auto`: as the precision that a stored run has, or else as the faster one here."""
     if experiment.model.dtype != "auto":
         return experiment
-    dtype = dtype or fastest_dtype(experiment.models(), names_plugin(experiment.to_dict()))
+    dtype = dtype or fastest_dtype(experiment.models(), bool(plugins_in(experiment.to_dict())))
     return replace(experiment, model=replace(experiment.model, dtype=dtype))
 
 
-def names_plugin(settings: dict[str, Any]) -> bool:
-    """Whether a method, an intervention or a model is somebody else's code."""
-    flat = traverse_util.flatten_dict(settings)
-    return any(key[-1] in ("name", "sink") and key[0] != "data" and is_plugin(name) for key, name in flat.items())
+def default_experiment(recipe: Recipe) -> Experiment:
+    """With the recipe's `usual_settings`."""
+    usual = traverse_util.unflatten_dict(getattr(recipe, "usual_settings", {}), sep=".")
+    return from_settings(Experiment, {**usual, "method": recipe})
 
 
-def check_seed(seed: int) -> None:
-    require(0 <= seed < 2**32, "seed must be from 0 to 4294967295.")
-
-
-def from_settings(factory: Callable[..., Any], values: Mapping[str, Any], prefix: str = "") -> Any:
-    """Calls `factory` with `values`, whose sections become the dataclasses that its parameters are annotated with."""
-    known = [prefix + name for name in inspect.signature(factory).parameters]
-    annotations = typing.get_type_hints(factory)
-    arguments = {}
-    for name, value in values.items():
-        require_choice("A config key", prefix + name, known)
-        section: Any = annotations.get(name)
-        is_section = isinstance(value, Mapping) and is_dataclass(section)
-        arguments[name] = from_settings(section, value, f"{prefix}{name}.") if is_section else value
-    return factory(**arguments)
-
-
-def stored_settings(description: Any) -> dict[str, Any]:
-    """A dataclass's fields. Paths are absolute, so they mean the same from any working directory."""
-    settings = asdict(description)
-    for key in ("root", "table", "class_names"):
-        settings["data"][key] = settings["data"][key] and _absolute(settings["data"][key])
-    for model in (settings[key] for key in ("model", "partner") if key in settings):
-        if model["name"] and Path(model["name"]).expanduser().is_dir():
-            model["name"] = _absolute(model["name"])
-    return settings
-
-
-def deciding_settings(settings: dict[str, Any]) -> dict[str, Any]:
-    """Those of `Experiment.to_dict` that decide an episode's result, under dotted keys."""
-    flat = traverse_util.flatten_dict(settings, sep=".")
-    return {key: value for key, value in flat.items() if key != "episodes.count" and not key.startswith("execution.")}
-
-
-def default_settings(description: Any, prefix: str = "") -> dict[str, Any]:
-    """The defaults of a dataclass and of those in it, under dotted keys: what a stored run without a key had."""
-    defaults: dict[str, Any] = {}
-    for one in fields(description):
-        if is_dataclass(value := getattr(description, one.name)):
-            defaults |= default_settings(value, f"{prefix}{one.name}.")
-        elif one.default is not MISSING:
-            defaults[prefix + one.name] = one.default
-    return defaults
-
-
-def differing_keys(ours: dict[str, Any], theirs: dict[str, Any]) -> list[str]:
-    """Where two `deciding_settings` differ. Of two different methods, only the names are compared."""
-    keys = sorted(key for key in ours.keys() | theirs.keys() if ours.get(key) != theirs.get(key))
-    if "method.name" in keys:
-        return [key for key in keys if key == "method.name" or not key.startswith("method.")]
-    return keys
-
-
-def _absolute(path: str) -> str:
-    return str(Path(path).expanduser().resolve())
+def default_workdir(experiment: Experiment) -> Path:
+    """The same for any two experiments that may share a directory, so that repeating a command resumes it."""
+    settings, defaults = deciding_settings(experiment.to_dict()), default_settings(experiment)
+    # Keys at their defaults are left out, so that a key added later does not move the directory.
+    changed = {key: value for key, value in settings.items() if key not in defaults or defaults[key] != value}
+    digest = hashlib.sha256(json.dumps(changed, sort_keys=True).encode()).hexdigest()[:8]
+    sink = settings.get("method.sink", "none")
+    method = settings["method.name"].rpartition(":")[2] if sink == "none" else sink
+    name = f"{method}-{experiment.data.name}-{experiment.episodes.way}way{experiment.episodes.shot}shot-{digest}"
+    return Path("runs") / re.sub(r"[^\w.-]+", "_", name)

@@ -1,10 +1,10 @@
-"""Keeps what a method's `encode` computes for each image, on disk and in memory."""
+"""Keeps what a method's `encode` computes for each image, and the relations between those images, for many episodes."""
 
 import functools
 import hashlib
 import math
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import closing
 from pathlib import Path
 from typing import Any
@@ -12,19 +12,18 @@ from typing import Any
 import jax
 import numpy as np
 
-from cdfsl_jax import cache
+from cdfsl_jax.core import cache
+from cdfsl_jax.core.method import Pairwise, Relations
 from cdfsl_jax.data.dataset import Dataset
-from cdfsl_jax.data.views import view_at
+from cdfsl_jax.data.episodes import Episode, EpisodeImages
+from cdfsl_jax.data.views import views_of
+from cdfsl_jax.engine.batches import Rows, progress_bar, stack_filled
 from cdfsl_jax.engine.encoder import Encoder
-from cdfsl_jax.engine.prefetch import prefetch_batches
-from cdfsl_jax.engine.stacking import Rows
 
-MAX_BYTES_AN_IMAGE = 256_000
 _MEMORY_BYTES = 1_000_000_000
-
-
-def bytes_an_image(encoder: Encoder) -> int:
-    return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(encoder.shapes))
+# With the fast recipe's features, the table then takes 0.7 GB.
+_MAX_IMAGES = 5000
+_BLOCK = 512
 
 
 class FeatureCache:
@@ -34,7 +33,7 @@ class FeatureCache:
         self._encoder, self._dataset, self._view, self._sides = encoder, dataset, view, sides
         self._folder = cache.cache_folder() / cache.FEATURES / f"{view}-{encoder.fingerprint()[:32]}"
         self._leaves, self._structure = jax.tree.flatten(encoder.shapes)
-        self.bytes_an_image = bytes_an_image(encoder)
+        self.bytes_an_image = encoder.bytes_an_image
         self._recent: OrderedDict[int, Any] = OrderedDict()
         self._path = functools.cache(self._path_of)
 
@@ -44,15 +43,13 @@ class FeatureCache:
         found: dict[int, Any] = {index: self._recent.get(index) or self._read(index) for index in indices}
         missing = sorted(index for index, leaves in found.items() if leaves is None)
 
-        def load(index: int) -> tuple[int, Any]:
-            return index, view_at(self._dataset.load(index), self._view, self._sides)
+        def load(index: int) -> list[Any]:
+            return views_of([self._dataset.load(index)], self._view, self._sides)
 
-        with closing(prefetch_batches(load, missing, self._encoder.batch_size)) as batches:
-            for batch in batches:
-                encoded, views = zip(*batch, strict=True)
-                for index, features in zip(encoded, self._encoder(views), strict=True):
-                    found[index] = [leaf[None] for leaf in jax.tree.leaves(features)]
-                    cache.write(self._path(index), [leaf.tobytes() for leaf in found[index]])
+        with closing(self._encoder.each(load, missing)) as computed:
+            for index, features in zip(missing, computed, strict=True):
+                found[index] = [leaf[None] for leaf in jax.tree.leaves(features)]
+                cache.write(self._path(index), [leaf.tobytes() for leaf in found[index]])
         for index, leaves in found.items():
             self._recent[index] = leaves
             self._recent.move_to_end(index)
@@ -74,3 +71,50 @@ class FeatureCache:
             leaves.append(np.frombuffer(content, leaf.dtype, math.prod(leaf.shape), offset).reshape(1, *leaf.shape))
             offset += leaves[-1].nbytes
         return leaves
+
+
+def images_worth_a_table(episodes: Iterable[Episode], count: int, available: int) -> np.ndarray | None:
+    """The images of `count` episodes, unless their pairs are too many to hold or more than the episodes have."""
+    used: set[int] = set()
+    for episode in episodes:
+        used.update(episode.support.tolist(), episode.query.tolist())
+        if len(used) > min(_MAX_IMAGES, count**0.5 * (len(episode.support) + len(episode.query))):
+            return None
+        if len(used) == available:
+            break
+    return np.array(sorted(used)) if count > 1 else None
+
+
+class PairTable:
+    def __init__(
+        self, pairwise: Pairwise, class_inputs: Any, features: FeatureCache, images: np.ndarray, show_progress: bool
+    ) -> None:
+        self._images, size = images, min(_BLOCK, len(images))
+        blocks = [slice(first, first + size) for first in range(0, len(images), size)]
+        filled = np.resize(images, len(blocks) * size)  # Blocks of one size compile once.
+        parts = []
+        with progress_bar("Encoding images", len(blocks), 0, show_progress) as bar:
+            for block in blocks:
+                stacked = stack_filled(features.features([filled[block].tolist()]), 1)
+                parts.append(jax.device_put(jax.tree.map(lambda leaf: leaf[0], stacked)))
+                bar.update()
+        relate = jax.jit(pairwise.relate)
+        for row, rows in enumerate(blocks):
+            for column, columns in enumerate(blocks[: row + 1]):
+                pairs, classes = jax.device_get(relate(parts[row], parts[column], parts[0], class_inputs))
+                if not row:
+                    self._pairs = np.empty((len(filled), len(filled), pairs.shape[-1]), pairs.dtype)
+                    self._classes = (
+                        None if classes is None else np.empty((len(filled), classes.shape[1]), classes.dtype)
+                    )
+                self._pairs[rows, columns], self._pairs[columns, rows] = pairs, pairs.swapaxes(0, 1)
+            if self._classes is not None:
+                self._classes[rows] = classes
+
+    def of(self, episode: Episode) -> EpisodeImages:
+        """The relations among all of the episode's images take the place of its support set."""
+        places = np.searchsorted(self._images, np.concatenate([episode.support, episode.query]))
+        side, _, kinds = self._pairs.shape
+        pairs = self._pairs.reshape(-1, kinds).take(side * places[:, None] + places, axis=0)
+        classes = None if self._classes is None else self._classes[places[:, None], episode.classes]
+        return EpisodeImages(Relations(pairs, classes), episode.support_labels, None)

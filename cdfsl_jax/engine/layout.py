@@ -7,8 +7,8 @@ from typing import Any
 import jax
 import numpy as np
 
+from cdfsl_jax.core.errors import require
 from cdfsl_jax.engine.experiment import ExecutionConfig
-from cdfsl_jax.errors import require
 
 # A larger microbatch falls out of a CPU's caches, and is slower.
 _CPU_PIXELS = 25 * 112**2
@@ -62,7 +62,7 @@ def frozen_episodes_that_fit(bytes_an_episode: int) -> int:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    return isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error)
+    return isinstance(error, MemoryError) or getattr(error, "error_code_string", "") == "RESOURCE_EXHAUSTED"
 
 
 def _pixels_that_fit(device: Any) -> int:

@@ -1,18 +1,47 @@
-"""Several processes of one job, joined by `jax.distributed`."""
+"""How processes divide a job: as shards, and joined by `jax.distributed`."""
 
 import os
 import re
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import jax
 from jax.experimental import multihost_utils
 
-from cdfsl_jax.engine.workdir import Shard
-from cdfsl_jax.errors import InputError, first_line, require
+from cdfsl_jax.core.errors import InputError, first_line, require
 
 # A process that has finished waits this long for the others, since the first one hosts their coordinator.
 _PATIENCE_SECONDS = 30 * 24 * 3600
+
+
+@dataclass(frozen=True)
+class Shard:
+    """Runs the episodes whose number leaves the remainder `index` when divided by `count`."""
+
+    index: int = 0
+    count: int = 1
+
+    def __post_init__(self) -> None:
+        require(0 <= self.index < self.count, f"There is no shard {self.index}/{self.count}. Shards count from 0.")
+
+    @classmethod
+    def parse(cls, text: str, flag: str = "--shard") -> "Shard":
+        match = re.fullmatch(r"(\d+)/(\d+)", text)
+        if not match:
+            raise InputError(f"{flag} cannot be {text!r}. Write I/N, such as 0/4 for the first of four.")
+        return cls(int(match[1]), int(match[2]))
+
+    def part(self, inner: "Shard") -> "Shard":
+        """That shard of this shard."""
+        return Shard(self.index + self.count * inner.index, self.count * inner.count)
+
+    def of(self, total: int) -> range:
+        return range(self.index, total, self.count)
+
+    @property
+    def log_name(self) -> str:
+        return "episodes.jsonl" if self.count == 1 else f"episodes-{self.index}-of-{self.count}.jsonl"
 
 
 def join(coordinator: str, process: Shard | None) -> None:

@@ -11,13 +11,11 @@ import jax
 import numpy as np
 from jax._src import compilation_cache
 
-from cdfsl_jax import cache
-from cdfsl_jax.digests import digest
-from cdfsl_jax.engine.experiment import Experiment, deciding_settings, names_plugin
-from cdfsl_jax.methods.method import Method, Setting
+from cdfsl_jax.core import cache
+from cdfsl_jax.core.cache import digest
+from cdfsl_jax.core.plugins import plugins_in
+from cdfsl_jax.core.settings import deciding_settings
 from cdfsl_jax.models.backbone import Backbone
-from cdfsl_jax.models.resnet import ResNet
-from cdfsl_jax.models.vit import VisionTransformer
 
 # JAX does not promise that a later version can run these, but an entry is never read by another version.
 _UNSTABLE_CALLS = ("__cudnn$fmhaSoftmax", "__cudnn$fmhaSoftmaxBackward")
@@ -67,19 +65,10 @@ class Traces:
     identity: str = ""
 
     @classmethod
-    def of(cls, experiment: Experiment, setting: Setting, method: Method) -> Self:
-        backbones = [backbone for backbone in (setting.backbone, setting.partner) if backbone]
-        sizes = setting.way, setting.shot, setting.microbatch
-        return cls.of_settings(experiment.to_dict(), backbones, sizes, method.class_inputs)
-
-    @classmethod
-    def of_settings(cls, settings: dict[str, Any], backbones: Sequence[Backbone], *other_inputs: Any) -> Self:
+    def of(cls, settings: dict[str, Any], backbones: Sequence[Backbone], *other_inputs: Any) -> Self:
         """Only our own code has an identity, since the cache's key covers our source and nobody else's."""
-        if (
-            not _is_keeping
-            or names_plugin(settings)
-            or any(type(backbone.module) not in (VisionTransformer, ResNet) for backbone in backbones)
-        ):
+        is_ours = all(type(backbone.module).__module__.startswith("cdfsl_jax.") for backbone in backbones)
+        if not (_is_keeping and is_ours) or plugins_in(settings):
             return cls()
         settings = {key: value for key, value in deciding_settings(settings).items() if not key.startswith("data.")}
         models = [(b.module, b.text and b.text.module, b.mean, b.std, b.fingerprint()) for b in backbones]

@@ -1,4 +1,4 @@
-"""What is recorded about an episode, and about a whole run."""
+"""What is recorded about an episode and about a whole run, with how that differs from its paper's protocol."""
 
 import platform
 from collections.abc import Sequence
@@ -8,14 +8,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from cdfsl_jax.adaptation.recipe import Paper
+from cdfsl_jax.core.settings import deciding_settings, default_settings, differing_keys
+from cdfsl_jax.data.benchmarks import BENCHMARKS
 from cdfsl_jax.data.dataset import Dataset
 from cdfsl_jax.data.episodes import Episode
-from cdfsl_jax.engine.episode_log import Record, read_episodes
 from cdfsl_jax.engine.executor import Outcome
+from cdfsl_jax.engine.experiment import Experiment
 from cdfsl_jax.engine.layout import Layout
-from cdfsl_jax.engine.workdir import FORMAT, read_config
+from cdfsl_jax.engine.workdir import FORMAT, Record, read_config, read_episodes
 
 _PACKAGES = ("cdfsl-jax", "jax", "jaxlib", "flax", "optax", "numpy", "pillow", "transformers")
+_COMPARED_KEYS = ("data.view", "data.class_names", "episodes.way", "episodes.query", "episodes.dirichlet", "method.")
+Pairs = dict[str, tuple[Any, Any]]
 
 
 def episode_record(dataset: Dataset, episode: Episode, outcome: Outcome, seconds: float) -> Record:
@@ -131,3 +136,52 @@ def _shortest(values: np.ndarray) -> Any:
         rounded = np.round(exact * scales) / scales
         shortest = np.where(rounded.astype(np.float32) == exact, rounded, shortest)
     return shortest.tolist()
+
+
+def describe_protocol(experiment: Experiment, dataset: Dataset, inputs: dict[str, Any]) -> dict[str, Any]:
+    """The `paper`, if any, and a `{"key", "run", "paper"}` for each difference. The seed and the precision are none.
+
+    `inputs` is what `config.json` holds under that name.
+    """
+    declared = vars(type(experiment.method)).get("paper_protocol")
+    paper = declared and declared(experiment.method, experiment.episodes.shot, "pretraining" in inputs["weights"])
+    pairs = sorted(_pairs(paper, experiment, dataset, inputs).items()) if paper else []
+    differences = [{"key": key, "run": run, "paper": value} for key, (run, value) in pairs if run != value]
+    return {"paper": paper and paper.name, "protocol_differences": differences}
+
+
+def _pairs(paper: Paper, experiment: Experiment, dataset: Dataset, inputs: dict[str, Any]) -> Pairs:
+    ours, shot, counts = deciding_settings(experiment.to_dict()), experiment.episodes.shot, paper.episodes_by_shot
+    papers = ours | default_settings(experiment) | dict(paper.settings)
+    pairs = {
+        key: (ours.get(key), papers[key]) for key in differing_keys(ours, papers) if key.startswith(_COMPARED_KEYS)
+    }
+    if experiment.data.name not in paper.data_sets:
+        pairs["data.name"] = experiment.data.name, " or ".join(paper.data_sets)
+    elif benchmark := BENCHMARKS.get(experiment.data.name):
+        pairs["data (classes)"] = len(dataset.class_names), benchmark.sizes["test"].classes
+        pairs["data (images)"] = len(dataset.ids), benchmark.sizes["test"].images
+    if shot not in counts:
+        pairs["episodes.shot"] = shot, " or ".join(map(str, counts))
+    pairs["episodes.count"] = experiment.episodes.count, counts.get(shot, counts[max(counts)])
+    pairs |= _model_pairs(
+        paper, "model", inputs["weights"] | {"image_size": inputs["image_size"]}, papers["model.name"]
+    )
+    if "partner.name" in paper.settings and (partner := inputs.get("partner")):
+        pairs |= _model_pairs(paper, "partner", partner, papers["partner.name"])
+        pairs["partner (weights)"] = (
+            "the model's" if partner["sha256"] == inputs["weights"]["sha256"] else "its own",
+            "its own",
+        )
+    return pairs
+
+
+def _model_pairs(paper: Paper, role: str, weights: dict[str, Any], name_in_paper: str) -> Pairs:
+    size = {f"{role}.image_size": (weights["image_size"], paper.image_size)}
+    if not (paper.pretraining and "pretraining" in weights):
+        return size | {f"{role}.name": (weights["name"], name_in_paper)}
+    ours = deciding_settings(weights["pretraining"])
+    # A key that an older pre-training lacks had the conventional value.
+    pairs = {key: (ours.get(key, value), value) for key, value in paper.pretraining.items()}
+    pairs["model.image_size"] = ours["model.image_size"] or paper.image_size, paper.image_size
+    return size | {f"{role} (pre-training's {key})": pair for key, pair in pairs.items()}

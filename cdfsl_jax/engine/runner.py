@@ -1,28 +1,25 @@
-"""Runs an experiment in a work directory, from the checks before it to the summary after it."""
+"""Runs an experiment: settles what it is, claims its work directory, and does the episodes that are missing."""
 
 import logging
 import os
 import time
-from contextlib import closing
 from pathlib import Path
 from typing import Any
 
+from cdfsl_jax.core.errors import abridge
+from cdfsl_jax.core.plugins import plugins_in
+from cdfsl_jax.core.settings import default_settings
 from cdfsl_jax.data.dataset import Dataset
 from cdfsl_jax.data.episodes import usable_classes
 from cdfsl_jax.data.sources import load_dataset
-from cdfsl_jax.engine import episode_log
-from cdfsl_jax.engine.evaluation import evaluate
-from cdfsl_jax.engine.experiment import Experiment, with_dtype
-from cdfsl_jax.engine.feeding import Feeder
-from cdfsl_jax.engine.layout import plan_layout
-from cdfsl_jax.engine.processes import own_place
-from cdfsl_jax.engine.programs import Traces
-from cdfsl_jax.engine.progress import Progress
-from cdfsl_jax.engine.protocol import paper_of, protocol_differences
-from cdfsl_jax.engine.results import describe_environment, summarize
-from cdfsl_jax.engine.workdir import Shard, Workdir, default_workdir, stored_dtype
-from cdfsl_jax.errors import abridge
-from cdfsl_jax.methods.method import Setting
+from cdfsl_jax.engine.batches import progress_bar
+from cdfsl_jax.engine.checksums import Checksums
+from cdfsl_jax.engine.encoder import build_method
+from cdfsl_jax.engine.evaluation import Evaluation
+from cdfsl_jax.engine.experiment import Experiment, default_workdir, with_dtype
+from cdfsl_jax.engine.processes import Shard, own_place
+from cdfsl_jax.engine.results import describe_environment, describe_protocol, summarize
+from cdfsl_jax.engine.workdir import Workdir, append_episodes, read_episodes, stored_dtype
 from cdfsl_jax.models.backbone import Backbone
 from cdfsl_jax.models.loading import load_backbone
 from cdfsl_jax.models.pretrained import find_step, read_description
@@ -44,102 +41,99 @@ def run(
     Raises:
         InputError: for bad settings, data or weights, or a loss that is not finite. Finished episodes are kept.
     """
-    started = time.perf_counter()
-    directory = Workdir(Path(workdir or default_workdir(experiment)).expanduser(), experiment)
-    # Other settings and absent checkpoints are refused before any data is read or downloaded.
-    if not directory.stored_config({}):
+    started, count = time.perf_counter(), experiment.episodes.count
+    directory, dataset, checksums, stored, inputs = open_run(experiment, Path(workdir or default_workdir(experiment)))
+    shard = (shard or Shard()).part(own_place())
+    numbers = shard.of(count)
+    remaining = len(numbers) - len(_accuracies(directory, numbers))
+    experiment, work = with_dtype(experiment, stored_dtype(stored)), None
+
+    def update_results() -> dict[str, Any]:
+        return directory.update_results(lambda: summarize(directory.path, count, time.perf_counter() - started))
+
+    with experiment.model.precision():
+        if remaining or not stored:
+            backbones = [load_backbone(model) for model in experiment.models()]
+            logger.info("Loading %s ...", " and ".join(backbone.name for backbone in backbones))
+            work = build_method(experiment, backbones, dataset.class_names, max(remaining, 1))
+            inputs |= {"transductive": work.method.transductive, "steps": work.method.steps}
+            inputs |= _describe_models(directory.settings, backbones)
+        inputs |= describe_protocol(experiment, dataset, inputs)
+        with directory.claim(shard, inputs, work and describe_environment(work.layout, experiment.model.dtype)) as log:
+            finished = _accuracies(directory, numbers)  # Another process may have added some before the claim.
+            pending = [number for number in numbers if number not in finished]
+            _announce(directory, inputs, len(finished), len(pending))
+            if not (work and pending):
+                return update_results()
+            if finished:
+                update_results()
+            try:
+                evaluation, ticks = Evaluation(experiment, dataset, work), max(work.method.steps, 1)
+                evaluation.tabulate(pending, progress)
+                # The bar moves with each step, so the time left shows long before a slow episode ends.
+                with progress_bar(
+                    _tally(finished, numbers), len(numbers) * ticks, len(finished) * ticks, progress
+                ) as bar:
+                    for records in evaluation.records(pending, bar.update):
+                        checksums.record(log, records)
+                        append_episodes(log, records)
+                        finished |= {record["episode"]: record["accuracy"] for record in records}
+                        bar.set_description_str(_tally(finished, numbers), refresh=False)
+                        bar.update(len(finished) * ticks - bar.n)
+            finally:
+                results = update_results()
+    return results
+
+
+def open_run(experiment: Experiment, path: Path) -> tuple[Workdir, Dataset, Checksums, Any, Any]:
+    """Refuses a directory that holds another run, by the cheapest checks first. Writes nothing.
+
+    The last two results are its `config.json`, if any, and the `inputs` that are known without building the method.
+    """
+    directory = Workdir(path.expanduser(), experiment.to_dict(), default_settings(experiment))
+    if not (stored := directory.stored_config({})):
         for model in experiment.models():
             find_step(model.name)
     dataset = usable_classes(load_dataset(experiment.data), experiment.episodes)
-    attempt = _Attempt(experiment, dataset, directory, (shard or Shard()).part(own_place()), started)
-    stored = directory.stored_config({"data": attempt.data})
-    remaining = len(attempt.numbers) - len(attempt.finished())
-    if stored and not remaining:
-        inputs = attempt.with_protocol(stored["inputs"])
-        attempt.announce(inputs)
+    sizes = {"classes": len(dataset.class_names), "images": len(dataset.ids), "warnings": list(dataset.warnings)}
+    inputs = stored.get("inputs", {}) | {"data": {"fingerprint": dataset.fingerprint(), **sizes}}
+    if stored and any(stored.get(role) != directory.settings.get(role) for role in ("model", "partner")):
+        inputs |= _describe_models(directory.settings, [load_backbone(model) for model in experiment.models()])
+    directory.stored_config(inputs)
+    checksums = Checksums(directory.path, dataset, plugins_in(directory.settings))
+    checksums.require_unchanged()
+    return directory, dataset, checksums, stored, inputs
+
+
+def _describe_models(settings: dict[str, Any], backbones: list[Backbone]) -> dict[str, Any]:
+    described: dict[str, Any] = {"image_size": backbones[0].image_size}
+    for key, role, backbone in zip(("weights", "partner"), ("model", "partner"), backbones, strict=False):
+        name = settings[role]["name"]
+        described[key] = {"name": name, "sha256": backbone.fingerprint()}
+        if step := find_step(name):
+            described[key]["pretraining"] = read_description(step.parent) | {"steps": int(step.name)}
+        if role == "partner":
+            described[key]["image_size"] = backbone.image_size
+    return described
+
+
+def _accuracies(directory: Workdir, numbers: range) -> dict[int, float]:
+    records = read_episodes(directory.path)
+    return {record["episode"]: record["accuracy"] for record in records if record["episode"] in numbers}
+
+
+def _tally(finished: dict[int, float], numbers: range) -> str:
+    accuracy = f", accuracy {sum(finished.values()) / len(finished):.2f}%" if finished else ""
+    return f"{len(finished)}/{len(numbers)} episodes{accuracy}"
+
+
+def _announce(directory: Workdir, inputs: dict[str, Any], finished: int, pending: int) -> None:
+    logger.info("Work directory: %s", directory.path)
+    for warning in inputs["data"]["warnings"]:
+        logger.warning("Warning: %s", warning)
+    if differences := inputs["protocol_differences"]:
+        logger.info("Not the paper's protocol; it differs in %s.", abridge(d["key"] for d in differences))
+    if not pending:
         logger.info("There are no episodes left to run.")
-        with directory.claim(attempt.shard, inputs, environment=None):
-            return attempt.update_results()
-    settled = with_dtype(experiment, stored_dtype(stored or {}))
-    with settled.model.precision():
-        return attempt.run_pending(settled, remaining, progress)
-
-
-def _describe_weights(name: str, backbone: Backbone) -> dict[str, Any]:
-    weights: dict[str, Any] = {"name": name, "sha256": backbone.fingerprint()}
-    if step := find_step(name):
-        weights["pretraining"] = read_description(step.parent) | {"steps": int(step.name)}
-    return weights
-
-
-class _Attempt:
-    """One process's work on a run."""
-
-    def __init__(self, experiment: Experiment, dataset: Dataset, directory: Workdir, shard: Shard, started: float):
-        self.experiment, self.dataset, self.directory, self.shard = experiment, dataset, directory, shard
-        self.started = started
-        self.numbers = shard.of(experiment.episodes.count)
-        self.data = {
-            "fingerprint": dataset.fingerprint(),
-            "classes": len(dataset.class_names),
-            "images": len(dataset.ids),
-            "warnings": list(dataset.warnings),
-        }
-
-    def finished(self) -> dict[int, float]:
-        records = episode_log.read_episodes(self.directory.path)
-        return {record["episode"]: record["accuracy"] for record in records if record["episode"] in self.numbers}
-
-    def run_pending(self, experiment: Experiment, remaining: int, show_progress: bool) -> dict[str, Any]:
-        """`experiment` is this one with its precision settled."""
-        episodes = experiment.episodes
-        backbones = [load_backbone(model) for model in experiment.models()]
-        backbone, *partner = backbones
-        layout = plan_layout(experiment.execution, max(remaining, 1), max(b.image_size for b in backbones))
-        logger.info("Loading %s ...", " and ".join(b.name for b in backbones))
-        setting = Setting(backbone, self.dataset.class_names, episodes.way, episodes.shot, layout.microbatch, *partner)
-        method = experiment.method.build(setting)
-        size, settings = backbone.image_size, experiment.to_dict()
-        inputs = {
-            "transductive": method.transductive,
-            "steps": method.steps,
-            "image_size": size,
-            "weights": _describe_weights(settings["model"]["name"], backbone),
-            "data": self.data,
-        }
-        for other in partner:
-            inputs["partner"] = _describe_weights(settings["partner"]["name"], other) | {"image_size": other.image_size}
-        inputs = self.with_protocol(inputs)
-        environment = describe_environment(layout, experiment.model.dtype)
-        with self.directory.claim(self.shard, inputs, environment) as log:
-            self.announce(inputs)
-            finished = self.finished()  # Read again, now that nobody else writes this shard.
-            pending = [number for number in self.numbers if number not in finished]
-            if finished:
-                logger.info("Resuming: %d of %d episodes are done.", len(finished), len(self.numbers))
-                self.update_results()
-            try:
-                feeder = Feeder(experiment, self.dataset, method, layout, size, Traces.of(experiment, setting, method))
-                feeder.tabulate(pending, show_progress)
-                with closing(Progress(list(finished.values()), len(pending), method.steps, show_progress)) as bar:
-                    for records in evaluate(experiment, self.dataset, feeder, layout, size, pending, bar.step):
-                        episode_log.append(log, records)
-                        bar.finish([record["accuracy"] for record in records])
-            finally:
-                results = self.update_results()
-        return results
-
-    def with_protocol(self, inputs: dict[str, Any]) -> dict[str, Any]:
-        differences = protocol_differences(self.experiment, self.dataset, inputs)
-        return inputs | {"paper": paper_of(self.experiment.method, inputs).name, "protocol_differences": differences}
-
-    def announce(self, inputs: dict[str, Any]) -> None:
-        logger.info("Work directory: %s", self.directory.path)
-        for warning in self.dataset.warnings:
-            logger.warning("Warning: %s", warning)
-        if differences := inputs["protocol_differences"]:
-            logger.info("Not the paper's protocol; it differs in %s.", abridge(d["key"] for d in differences))
-
-    def update_results(self) -> dict[str, Any]:
-        count, seconds = self.experiment.episodes.count, time.perf_counter() - self.started
-        return self.directory.update_results(lambda: summarize(self.directory.path, count, seconds))
+    elif finished:
+        logger.info("Resuming: %d of %d episodes are done.", finished, finished + pending)

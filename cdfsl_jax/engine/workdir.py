@@ -1,83 +1,41 @@
-"""A run's directory: who may write to it, and its `config.json` and `results.json`."""
+"""A run's directory: who may write to it, its `config.json` and `results.json`, and its logs of one episode a line."""
 
-import hashlib
 import json
 import os
-import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import filelock
 
-from cdfsl_jax.engine import episode_log
-from cdfsl_jax.engine.experiment import Experiment, deciding_settings, default_settings, differing_keys
-from cdfsl_jax.errors import InputError, require
+from cdfsl_jax.core.errors import InputError, require
+from cdfsl_jax.core.files import read_versioned, write_json
+from cdfsl_jax.core.settings import deciding_settings, require_same_settings
+from cdfsl_jax.engine.processes import Shard
 
 FORMAT = 1
 _BOOKKEEPING = ("format", "inputs", "environments")
 _OTHER_WORKDIR = "Choose another --workdir"
-
-
-@dataclass(frozen=True)
-class Shard:
-    """Runs the episodes whose number leaves the remainder `index` when divided by `count`."""
-
-    index: int = 0
-    count: int = 1
-
-    def __post_init__(self) -> None:
-        require(0 <= self.index < self.count, f"There is no shard {self.index}/{self.count}. Shards count from 0.")
-
-    @classmethod
-    def parse(cls, text: str, flag: str = "--shard") -> "Shard":
-        match = re.fullmatch(r"(\d+)/(\d+)", text)
-        if not match:
-            raise InputError(f"{flag} cannot be {text!r}. Write I/N, such as 0/4 for the first of four.")
-        return cls(int(match[1]), int(match[2]))
-
-    def part(self, inner: "Shard") -> "Shard":
-        """That shard of this shard."""
-        return Shard(self.index + self.count * inner.index, self.count * inner.count)
-
-    def of(self, total: int) -> range:
-        return range(self.index, total, self.count)
-
-    @property
-    def log_name(self) -> str:
-        return "episodes.jsonl" if self.count == 1 else f"episodes-{self.index}-of-{self.count}.jsonl"
-
-
-def default_workdir(experiment: Experiment) -> Path:
-    """The same for any two experiments that may share a directory, so that repeating a command resumes it."""
-    settings, defaults = deciding_settings(experiment.to_dict()), default_settings(experiment)
-    # Keys at their defaults are left out, so that a key added later does not move the directory.
-    changed = {key: value for key, value in settings.items() if key not in defaults or defaults[key] != value}
-    digest = hashlib.sha256(json.dumps(changed, sort_keys=True).encode()).hexdigest()[:8]
-    sink = settings.get("method.sink", "none")
-    method = settings["method.name"].rpartition(":")[2] if sink == "none" else sink
-    name = f"{method}-{experiment.data.name}-{experiment.episodes.way}way{experiment.episodes.shot}shot-{digest}"
-    return Path("runs") / re.sub(r"[^\w.-]+", "_", name)
+Record = dict[str, Any]
 
 
 class Workdir:
-    def __init__(self, path: Path, experiment: Experiment) -> None:
+    def __init__(self, path: Path, settings: dict[str, Any], defaults: dict[str, Any]) -> None:
+        """`settings` are those of the run that wants the directory, and `defaults` their `default_settings`."""
         require(path.is_dir() or not path.exists(), f"{path} is a file. {_OTHER_WORKDIR}.")
         self.path = path
-        self._settings = json.loads(json.dumps(experiment.to_dict()))  # As it will be read back: tuples are lists.
-        self._defaults = json.loads(json.dumps(default_settings(experiment)))
+        # JSON turns tuples into lists, and these are compared with what it has stored.
+        self.settings, self._defaults = json.loads(json.dumps([settings, defaults]))
 
-    def stored_config(self, inputs: dict[str, Any]) -> dict[str, Any] | None:
-        """The `config.json` of the run that is here, if any. Refuses one with other settings or other `inputs`."""
-        has_results = episode_log.log_paths(self.path) or (self.path / "results.json").exists()
-        path = self.path / "config.json"
-        if not path.exists():
+    def stored_config(self, inputs: dict[str, Any]) -> dict[str, Any]:
+        """The `config.json` here, or nothing. Refuses a run with other settings, or other fingerprints of `inputs`."""
+        if not (self.path / "config.json").exists():
+            has_results = log_paths(self.path) or (self.path / "results.json").exists()
             require(not has_results, f"{self.path} holds results but no config.json. {_OTHER_WORKDIR}.")
-            return None
+            return {}
         stored = read_config(self.path)
-        require_same_settings(self.path, deciding_settings(self._settings), settings_in(stored), self._defaults)
+        require_same_settings(self.path, deciding_settings(self.settings), settings_in(stored), self._defaults)
         for name, mark, what in (
             ("data", "fingerprint", "images or classes"),
             ("weights", "sha256", "model's weights"),
@@ -91,11 +49,14 @@ class Workdir:
 
     @contextmanager
     def claim(self, shard: Shard, inputs: dict[str, Any], environment: dict[str, Any] | None) -> Iterator[Path]:
-        """Records the config, and yields the log that this process alone appends to."""
+        """Writes `config.json`, and yields the log that this process alone appends to.
+
+        One lock guards the directory's JSON files, briefly. Each log has its own, which its writer holds throughout.
+        """
         (self.path / ".locks").mkdir(parents=True, exist_ok=True)
         own_lock = self._lock(shard.log_name)
         with self._lock("directory"):
-            stored = self.stored_config(inputs) or {}
+            stored = self.stored_config(inputs)
             environments = stored.get("environments", [])
             if environment:
                 require(
@@ -103,9 +64,9 @@ class Workdir:
                     f"Another process has begun {self.path} in {stored_dtype(stored)}. Repeat the command to join it.",
                 )
                 environments = [*(earlier for earlier in environments if earlier != environment), environment]
-            for log in episode_log.log_paths(self.path):
+            for log in log_paths(self.path):  # A log that nobody holds may have been cut off by a kill.
                 with suppress(filelock.Timeout), self._lock(log.name).acquire(blocking=False):
-                    episode_log.drop_unfinished_line(log)
+                    drop_unfinished_line(log)
             try:
                 own_lock.acquire(blocking=False)
             except filelock.Timeout as error:
@@ -113,7 +74,7 @@ class Workdir:
                     f"Another process is writing {self.path / shard.log_name}. "
                     "Wait for it, or give each process its own --shard=I/N."
                 ) from error
-            config = {"format": FORMAT, **self._settings, "inputs": inputs, "environments": environments}
+            config = {"format": FORMAT, **self.settings, "inputs": inputs, "environments": environments}
             write_json(self.path / "config.json", config)
         try:
             yield self.path / shard.log_name
@@ -126,7 +87,7 @@ class Workdir:
             results = summarize()
             if results["episodes"]:
                 write_json(self.path / "results.json", results)
-            else:  # One that is here describes episodes that have since been deleted.
+            else:  # The user has deleted the episodes, so an old summary would be false.
                 (self.path / "results.json").unlink(missing_ok=True)
         return results
 
@@ -144,24 +105,9 @@ def settings_in(config: dict[str, Any]) -> dict[str, Any]:
     return deciding_settings({key: value for key, value in config.items() if key not in _BOOKKEEPING})
 
 
-def require_same_settings(
-    directory: Path, ours: dict[str, Any], theirs: dict[str, Any], defaults: dict[str, Any]
-) -> None:
-    theirs = {key: defaults[key] for key in ours.keys() & defaults.keys()} | theirs
-    keys = differing_keys(ours, theirs)
-    differences = ", ".join(f"{key} ({theirs.get(key)!r} there, {ours.get(key)!r} now)" for key in keys)
-    require(not keys, f"{directory} holds a run that differs in {differences}. {_OTHER_WORKDIR}.")
-
-
 def read_config(directory: Path) -> dict[str, Any]:
     path = directory / "config.json"
-    try:
-        config = json.loads(path.read_bytes())
-        version = int(config["format"])
-    except (OSError, ValueError, KeyError, TypeError) as error:
-        raise InputError(f"{path} is not the config of a cdfsl_jax run. {_OTHER_WORKDIR}.") from error
-    require(version <= FORMAT, f"{directory} has format {version}, from a newer cdfsl_jax. Upgrade to open it.")
-    return config
+    return read_versioned(path, FORMAT, f"{path} is not the config of a cdfsl_jax run. {_OTHER_WORKDIR}.")
 
 
 def read_results(directory: Path) -> dict[str, Any] | None:
@@ -172,15 +118,40 @@ def read_results(directory: Path) -> dict[str, Any] | None:
         return None
 
 
-def write_json(path: Path, content: dict[str, Any]) -> None:
-    write_whole(path, (json.dumps(content, indent=2) + "\n").encode())
+def log_paths(directory: Path) -> list[Path]:
+    return sorted(directory.glob("episodes*.jsonl"))
 
 
-def write_whole(path: Path, content: bytes) -> None:
-    """A reader, or a crash, meets either the old file or the new one."""
-    draft = path.with_name(f".{path.name}.tmp")
-    with draft.open("wb") as file:
-        file.write(content)
+def read_episodes(workdir: str | os.PathLike[str]) -> Iterator[Record]:
+    """Every finished episode once, in no particular order. A line that is still being written is left out."""
+    seen = set()
+    for path in log_paths(Path(workdir)):
+        with path.open("rb") as file:
+            for line_number, line in enumerate(file, 1):
+                if not line.endswith(b"\n") or line.isspace():
+                    continue
+                try:
+                    record = json.loads(line)
+                    number = record["episode"]
+                except (ValueError, KeyError, TypeError) as error:
+                    raise InputError(
+                        f"Line {line_number} of {path} is damaged. Delete it, and its episode will run again."
+                    ) from error
+                if number not in seen:
+                    seen.add(number)
+                    yield record
+
+
+def append_episodes(path: Path, records: Sequence[Record]) -> None:
+    with path.open("ab") as file:
+        file.write("".join(json.dumps(record, separators=(",", ":")) + "\n" for record in records).encode())
         file.flush()
         os.fsync(file.fileno())
-    draft.replace(path)
+
+
+def drop_unfinished_line(path: Path) -> None:
+    """Removes what a process left when it was killed in mid-write."""
+    with path.open("r+b") as file:
+        finished = sum(len(line) for line in file if line.endswith(b"\n"))
+        if finished < file.tell():
+            file.truncate(finished)

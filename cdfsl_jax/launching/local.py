@@ -4,8 +4,8 @@ import logging
 import shlex
 import subprocess
 
-from cdfsl_jax.errors import counted, require
-from cdfsl_jax.launching.plan import Command, Plan, Task
+from cdfsl_jax.core.errors import counted, require
+from cdfsl_jax.launching.plan import Command, JobShard, Plan
 
 logger = logging.getLogger(__name__)
 
@@ -23,7 +23,7 @@ class Local:
     def launch(self) -> None:
         """A task that fails holds up only those that need it."""
         plan = self._plan
-        failed: list[Task] = []
+        failed: list[JobShard] = []
         for number, task in enumerate(plan.tasks, 1):
             if task in plan.after_pretraining and any(other in plan.pretraining for other in failed):
                 continue

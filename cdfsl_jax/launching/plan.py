@@ -1,22 +1,25 @@
 """The commands that a campaign still needs, and what must be in place before they start."""
 
 import logging
+import shlex
 import sys
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from cdfsl_jax.analysis.report.manifest import SUFFIX, write_manifest
+from huggingface_hub import constants
+
+from cdfsl_jax.analysis.report.grid import SUFFIX, Entry, write_manifest
+from cdfsl_jax.core.cache import cache_folder
 from cdfsl_jax.data.episodes import usable_classes
 from cdfsl_jax.data.sources import load_dataset
-from cdfsl_jax.engine.episode_log import read_episodes
 from cdfsl_jax.engine.experiment import Experiment
-from cdfsl_jax.engine.pretraining.classes import divide_classes
-from cdfsl_jax.engine.pretraining.settings import Pretraining
-from cdfsl_jax.engine.pretraining.store import is_finished
-from cdfsl_jax.engine.workdir import Shard, Workdir, read_results
-from cdfsl_jax.launching.jobs import Campaign, Job
+from cdfsl_jax.engine.processes import Shard
+from cdfsl_jax.engine.runner import open_run
+from cdfsl_jax.engine.workdir import log_paths, read_episodes, read_results
 from cdfsl_jax.models.loading import ModelConfig, load_backbone, names_architecture
 from cdfsl_jax.models.pretrained import model_folder
+from cdfsl_jax.training.settings import Pretraining, divide_classes
+from cdfsl_jax.training.store import is_finished
 
 Command = list[str]
 
@@ -26,7 +29,26 @@ logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Task:
+class Job:
+    description: Experiment | Pretraining
+    workdir: Path
+    arguments: tuple[str, ...]
+    """Of `cdfsl_jax.main`."""
+
+
+@dataclass(frozen=True)
+class Campaign:
+    """The jobs of one or more sweeps. Sweeps that have a row's name and settings in common share its runs."""
+
+    workdir: Path
+    jobs: list[Job]
+    manifests: dict[Path, list[Entry]]
+
+
+@dataclass(frozen=True)
+class JobShard:
+    """One process's share of a job."""
+
     job: Job
     shard: Shard
 
@@ -39,12 +61,12 @@ class Task:
 @dataclass(frozen=True)
 class Plan:
     campaign: Campaign
-    pretraining: list[Task]
-    after_pretraining: list[Task]
-    independent: list[Task]
+    pretraining: list[JobShard]
+    after_pretraining: list[JobShard]
+    independent: list[JobShard]
 
     @property
-    def tasks(self) -> list[Task]:
+    def tasks(self) -> list[JobShard]:
         return [*self.pretraining, *self.independent, *self.after_pretraining]
 
     @property
@@ -57,17 +79,17 @@ class Plan:
 
 
 def plan_missing(campaign: Campaign, shards: int) -> Plan:
-    """Refuses a work directory that holds a run with other settings. Writes nothing."""
+    """Refuses a work directory that holds a run with other settings, code or images. Writes nothing."""
     plan = Plan(campaign, [], [], [])
     for job in campaign.jobs:
         if isinstance(settings := job.description, Pretraining):
             count = settings.training.models
             models = [i for i in range(count) if not is_finished(model_folder(job.workdir, i), settings)]
-            plan.pretraining.extend(Task(job, Shard(index, count)) for index in models)
+            plan.pretraining.extend(JobShard(job, Shard(index, count)) for index in models)
     for job in campaign.jobs:
         if isinstance(experiment := job.description, Experiment):
             waits = any(_is_made_by(plan.pretraining, model) for model in experiment.models())
-            tasks = [Task(job, shard) for shard in _missing_shards(experiment, job.workdir, shards)]
+            tasks = [JobShard(job, shard) for shard in _missing_shards(experiment, job.workdir, shards)]
             (plan.after_pretraining if waits else plan.independent).extend(tasks)
     return plan
 
@@ -95,14 +117,22 @@ def prepare(plan: Plan) -> None:
         write_manifest(path, entries)
 
 
-def _is_made_by(pretraining: list[Task], model: ModelConfig) -> bool:
+def _is_made_by(pretraining: list[JobShard], model: ModelConfig) -> bool:
     return any(Path(model.name).is_relative_to(task.job.workdir) for task in pretraining)
 
 
 def _missing_shards(experiment: Experiment, workdir: Path, shards: int) -> list[Shard]:
-    Workdir(workdir, experiment).stored_config({})
+    if (workdir / "config.json").exists() or log_paths(workdir):
+        open_run(experiment, workdir)
     count, finished = experiment.episodes.count, {record["episode"] for record in read_episodes(workdir)}
     missing = [Shard(i, shards) for i in range(shards) if not finished.issuperset(Shard(i, shards).of(count))]
     results = read_results(workdir) or {}
     # A job that was killed after its last episode has yet to write the summary.
     return missing or [Shard(0, shards)] * (not results.get("complete") or results.get("episodes") != count)
+
+
+def preamble() -> list[str]:
+    """The start of a script: jobs get the launcher's caches, and its working directory, which may hold plugins."""
+    caches = {"CDFSL_CACHE": cache_folder(), "HF_HUB_CACHE": Path(constants.HF_HUB_CACHE).absolute()}
+    exports = [f"export {name}={shlex.quote(str(folder))}" for name, folder in caches.items()]
+    return ["set -e", f"cd {shlex.quote(str(Path.cwd()))}", *exports]

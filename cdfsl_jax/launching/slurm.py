@@ -10,9 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from cdfsl_jax.errors import InputError, abridge, require
-from cdfsl_jax.launching.plan import Plan, Task
-from cdfsl_jax.launching.scripts import preamble
+from cdfsl_jax.core.errors import InputError, abridge, require
+from cdfsl_jax.launching.plan import JobShard, Plan, preamble
 
 _ARRAY_SIZE = 1000  # Slurm's default limit.
 
@@ -87,7 +86,7 @@ class Slurm:
         options = [self._output("report-%j.log"), *self.report_options]
         return [*earlier, Submission("report", options, script, "afterany", tuple(one.name for one in earlier))]
 
-    def _arrays(self, name: str, tasks: list[Task]) -> Iterator[Submission]:
+    def _arrays(self, name: str, tasks: list[JobShard]) -> Iterator[Submission]:
         for first in range(0, len(tasks), _ARRAY_SIZE):
             own = tasks[first : first + _ARRAY_SIZE]
             # With exec, Slurm's SIGTERM reaches Python itself.

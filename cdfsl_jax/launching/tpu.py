@@ -6,9 +6,8 @@ import subprocess
 from dataclasses import dataclass
 from pathlib import Path
 
-from cdfsl_jax.errors import require
-from cdfsl_jax.launching.plan import Command, Plan
-from cdfsl_jax.launching.scripts import preamble
+from cdfsl_jax.core.errors import require
+from cdfsl_jax.launching.plan import Command, Plan, preamble
 
 
 @dataclass(frozen=True)

@@ -1,1 +1,39 @@
-"""Few-shot methods, each written for one episode, and the sink interventions that they can apply."""
+"""The built-in methods, by family, and the names by which configs refer to them."""
+
+from collections.abc import Callable
+
+from cdfsl_jax.adaptation.recipe import Recipe
+from cdfsl_jax.core.errors import require_choice
+from cdfsl_jax.core.plugins import PLUGIN_EXAMPLE, import_plugin, is_plugin
+from cdfsl_jax.methods.fast import Fast
+from cdfsl_jax.methods.features.protonet import ProtoNet
+from cdfsl_jax.methods.features.tim import Tim
+from cdfsl_jax.methods.language.tip_adapter import TipAdapter
+from cdfsl_jax.methods.language.zero_shot import ZeroShot
+from cdfsl_jax.methods.tuning.awcol import Awcol
+from cdfsl_jax.methods.tuning.finetune import Finetune
+
+DEFAULT_RECIPE = "finetune"
+RECIPES: dict[str, Callable[..., Recipe]] = {
+    "awcol": Awcol,
+    "fast": Fast,
+    "finetune": Finetune,
+    "protonet": ProtoNet,
+    "tim": Tim,
+    "tip_adapter": TipAdapter,
+    "zero_shot": ZeroShot,
+}
+
+
+def find_recipe(name: str) -> Callable[..., Recipe]:
+    """A built-in recipe, or the factory that `my_package.module:factory` names."""
+    if is_plugin(name):
+        return import_plugin("method.name", name)
+    require_choice("method.name", name, [*RECIPES, PLUGIN_EXAMPLE])
+    return RECIPES[name]
+
+
+def recipe_name(recipe: Recipe) -> str:
+    kind = type(recipe)
+    built_in = (name for name, factory in RECIPES.items() if factory is kind)
+    return next(built_in, f"{kind.__module__}:{kind.__qualname__}")

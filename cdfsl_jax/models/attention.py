@@ -7,7 +7,7 @@ import einops
 import jax
 import jax.numpy as jnp
 
-from cdfsl_jax.models.recomputation import keep
+from cdfsl_jax.models.precision import keep
 
 Edit = Callable[[jax.Array], jax.Array]
 _MIXING = "bhts,bhsc->bhtc"

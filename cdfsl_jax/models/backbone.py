@@ -1,37 +1,35 @@
 """The record that methods receive in place of a particular model."""
 
-from collections.abc import Callable, Sequence
+import inspect
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, Protocol, runtime_checkable
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
-from cdfsl_jax.errors import InputError
-from cdfsl_jax.models.resnet import ResNet
-from cdfsl_jax.models.text import TextTransformer
+from cdfsl_jax.core.errors import require
+from cdfsl_jax.models.text import TextEncoder
 from cdfsl_jax.models.vit import VisionTransformer
 
 
-class Tokenized(NamedTuple):
-    ids: np.ndarray
-    """[n, t]. A causal tower's prompts are only as long as the longest of them."""
-    ends: np.ndarray
-    """[n], the position at which each prompt is read."""
-    added: np.ndarray
-    """[n, t], true for start, end and padding tokens."""
+@runtime_checkable
+class Staged(Protocol):
+    """A module of `spec.depth` blocks, whose first ones can stay frozen and run once while the others learn."""
 
+    spec: Any
 
-@dataclass(frozen=True)
-class TextEncoder:
-    module: TextTransformer
-    load_weights: Callable[[], Any]
-    tokenize: Callable[[Sequence[str]], Tokenized]
-    look_up: Callable[[np.ndarray], np.ndarray]
-    """Token ids to word vectors, on the host."""
-    logit_scale: Callable[[], float]
-    """The factor on cosines that the model was pretrained with."""
+    def before(self, pixels: jax.Array, block: int) -> jax.Array:
+        """Normalised images to the input of that block."""
+
+    def finish(self, inputs: jax.Array, /, *, start: int) -> jax.Array:
+        """The input of block `start` to embeddings."""
+
+    def part_from(self, params: Any, start: int) -> Any:
+        """The parameters that `finish` reads."""
+
+    def with_part(self, params: Any, part: Any, start: int) -> Any:
+        """All parameters, with others in the place of `part_from`."""
 
 
 @dataclass(frozen=True)
@@ -39,29 +37,42 @@ class Backbone:
     """Modules, preprocessing and the means to load weights.
 
     Nothing large is downloaded or read until a function here is called, so a method can refuse a backbone cheaply.
+
+    Attributes:
+        module: any Flax module that has an `image_size` and maps normalised images to embeddings [b, e]. One with
+            BatchNorm takes the keyword `batch_statistics`.
+        load_weights: returns the module's Flax variables.
+        mean, std: of each colour, for pixels from 0 to 1.
+        fingerprint: identifies the exact weights.
+        pinned_name: for a model from the hub, `name@revision`, which will always give these weights.
     """
 
     name: str
-    module: VisionTransformer | ResNet
+    module: Any
     load_weights: Callable[[], Any]
-    """Returns the module's Flax variables: `params`, and `batch_stats` for a ResNet."""
     mean: tuple[float, ...]
     std: tuple[float, ...]
     text: TextEncoder | None
     fingerprint: Callable[[], str]
-    """Identifies the exact weights."""
     pinned_name: str = ""
-    """For a model from the hub, `name@revision`, which will always give these weights."""
 
     @property
     def image_size(self) -> int:
         return self.module.image_size
 
     @property
+    def depth(self) -> int:
+        """How many blocks can learn apart from the rest of the model."""
+        return self.module.spec.depth if isinstance(self.module, Staged) else 0
+
+    @property
+    def has_tokens(self) -> bool:
+        return isinstance(self.module, VisionTransformer)
+
+    @property
     def vit(self) -> VisionTransformer:
         """The module, for what works on tokens."""
-        if isinstance(self.module, ResNet):
-            raise InputError(f"{self.name} is a ResNet, but this needs a vision transformer. Choose another model.")
+        require(self.has_tokens, f"This needs a vision transformer, and {self.name} is none. Choose another model.")
         return self.module
 
     def normalize(self, images: jax.Array) -> jax.Array:
@@ -69,11 +80,15 @@ class Backbone:
         return (images.astype(jnp.float32) / 255 - jnp.array(self.mean)) / jnp.array(self.std)
 
     def tokens(self, weights: Any, images: jax.Array, block: int) -> jax.Array:
-        """uint8 images to a ViT's tokens [b, t, d] on entry to that block."""
-        vit = self.vit.bind(weights)
-        tokens = vit.embed(self.normalize(images))
-        return vit.run_blocks(tokens, stop=block).tokens if block else tokens
+        """uint8 images to the input of that block: for a ViT, tokens [b, t, d]."""
+        return self.module.apply(weights, self.normalize(images), block, method="before")
 
     def features(self, weights: Any, images: jax.Array) -> Any:
         """uint8 images [b, height, width, 3] to the pretrained embeddings [b, e]."""
         return self.module.apply(weights, self.normalize(images))
+
+    def training_features(self, weights: Any, images: jax.Array) -> tuple[jax.Array, Any]:
+        """`features` under the batch's own BatchNorm statistics, and the variables that hold the new running ones."""
+        has_norm = "batch_statistics" in inspect.signature(self.module.__call__).parameters
+        options = {"batch_statistics": True} if has_norm else {}
+        return self.module.apply(weights, self.normalize(images), mutable=["batch_stats"], **options)

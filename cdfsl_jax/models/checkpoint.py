@@ -13,8 +13,8 @@ import numpy as np
 import safetensors
 from flax import serialization, traverse_util
 
-from cdfsl_jax.cache import remembered, stamp
-from cdfsl_jax.errors import InputError, first_line
+from cdfsl_jax.core.cache import remembered, stamp
+from cdfsl_jax.core.errors import InputError, first_line
 from cdfsl_jax.models.files import ModelFiles
 
 Index = slice | int

@@ -7,7 +7,7 @@ import einops
 import numpy as np
 from flax import traverse_util
 
-from cdfsl_jax.errors import InputError, abridge, require
+from cdfsl_jax.core.errors import InputError, abridge, require
 from cdfsl_jax.models.checkpoint import Checkpoint
 
 

@@ -9,7 +9,7 @@ import einops
 import jax
 import jax.numpy as jnp
 
-from cdfsl_jax.models.recomputation import recomputed
+from cdfsl_jax.models.precision import recomputed
 
 _POSITIONS_AT_ONCE = 2048  # Their windows then stay in the processor's cache.
 _LARGE_POSITIONS = 1 << 17

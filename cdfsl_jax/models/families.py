@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from cdfsl_jax.errors import require
+from cdfsl_jax.core.errors import require
 from cdfsl_jax.models.conversion import Rule, Table, conv_norm, dense, norm, packed_dense, patch_embedding, vector
 from cdfsl_jax.models.resnet import RESNETS, ResNet
 from cdfsl_jax.models.sublayers import ACTIVATIONS, TransformerSpec
@@ -19,7 +19,7 @@ _IMAGENET_MEAN, _IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 @dataclass(frozen=True)
 class Architecture:
-    vision: VisionTransformer | ResNet
+    vision: Any
     vision_table: Table
     mean: tuple[float, ...]
     std: tuple[float, ...]
@@ -49,12 +49,7 @@ def _clip(config: Any, dtype: str) -> Architecture:
         },
         mean=(0.48145466, 0.4578275, 0.40821073),
         std=(0.26862954, 0.26130258, 0.27577711),
-        text=TextTransformer(
-            replace(_spec(text, text.intermediate_size, dtype), causal=True),
-            text.max_position_embeddings,
-            config.projection_dim,
-            projection_bias=False,
-        ),
+        text=_text(text, config.projection_dim, dtype, causal=True),
         text_table=_tower_table("text_model", "final_layer_norm") | dense("projection", "text_projection", bias=False),
     )
 
@@ -80,12 +75,7 @@ def _siglip(config: Any, dtype: str) -> Architecture:
         },
         mean=(0.5, 0.5, 0.5),
         std=(0.5, 0.5, 0.5),
-        text=TextTransformer(
-            _spec(text, text.intermediate_size, dtype),
-            text.max_position_embeddings,
-            text.projection_size,
-            projection_bias=True,
-        ),
+        text=_text(text, text.projection_size, dtype, causal=False),
         text_table=_tower_table("text_model", "final_layer_norm") | dense("projection", "text_model.head"),
     )
 
@@ -150,6 +140,11 @@ def _spec(config: Any, mlp_width: int, dtype: str) -> TransformerSpec:
         epsilon=config.layer_norm_eps,
         dtype=dtype,
     )
+
+
+def _text(config: Any, width: int, dtype: str, causal: bool) -> TextTransformer:
+    spec = replace(_spec(config, config.intermediate_size, dtype), causal=causal)
+    return TextTransformer(spec, config.max_position_embeddings, width, projection_bias=not causal)
 
 
 def _tower_table(tower: str, final_norm: str) -> Table:

@@ -7,7 +7,7 @@ from typing import Any
 import huggingface_hub
 from huggingface_hub.errors import HFValidationError, LocalEntryNotFoundError, RemoteEntryNotFoundError
 
-from cdfsl_jax.errors import InputError, first_line, require
+from cdfsl_jax.core.errors import InputError, first_line, require
 
 OPEN_CLIP_CONFIG = "open_clip_config.json"
 

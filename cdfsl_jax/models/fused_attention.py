@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from cdfsl_jax.errors import first_line
+from cdfsl_jax.core.errors import first_line
 from cdfsl_jax.models.attention import attend
 
 logger = logging.getLogger(__name__)

@@ -16,28 +16,28 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from cdfsl_jax.cache import remembered
-from cdfsl_jax.digests import digest
-from cdfsl_jax.errors import InputError, first_line, require, require_choice
+from cdfsl_jax.core.cache import digest, remembered
+from cdfsl_jax.core.errors import InputError, first_line, require, require_choice
+from cdfsl_jax.core.plugins import import_plugin, is_plugin
 from cdfsl_jax.models import conversion, fused_attention, pretrained
-from cdfsl_jax.models.backbone import Backbone, TextEncoder
+from cdfsl_jax.models.backbone import Backbone
 from cdfsl_jax.models.checkpoint import Checkpoint, Derived, DerivedWeights, open_checkpoint
 from cdfsl_jax.models.families import FAMILIES, LOGIT_SCALE, UNNEEDED_TENSORS, Architecture, timm_resnet
 from cdfsl_jax.models.files import OPEN_CLIP_CONFIG, ModelFiles
 from cdfsl_jax.models.pe_core import pe_core
 from cdfsl_jax.models.positions import resample_positions
 from cdfsl_jax.models.precision import is_bfloat16_faster
-from cdfsl_jax.models.resnet import RESNETS, ResNet
-from cdfsl_jax.models.text import TextTransformer
-from cdfsl_jax.models.tokenizer import tokenizer_of
+from cdfsl_jax.models.resnet import RESNETS
+from cdfsl_jax.models.text import TextEncoder, tokenizer_of
 from cdfsl_jax.models.vit import VisionTransformer
-from cdfsl_jax.plugins import import_plugin, is_plugin
 
 MAX_IMAGE_SIZE = 2048
 
 
 @dataclass(frozen=True)
 class ModelConfig:
+    """Which pretrained model to load, and how to run it."""
+
     name: str = "openai/clip-vit-base-patch16"
     """A hub name, a folder in that layout, or a model that `pretrain` made."""
     image_size: int = 0
@@ -74,22 +74,23 @@ def load_backbone(config: ModelConfig) -> Backbone:
     )
     files = ModelFiles(config.name)
     architecture = _read_architecture(files, config.resolved_dtype())
-    vision = _with_fused_attention(_at_image_size(architecture.vision, config.image_size))
+    vision, table = _at_image_size(architecture.vision, config.image_size), architecture.vision_table
+    preprocessor = {}  # timm keeps a ResNet's in config.json.
+    if isinstance(vision, VisionTransformer):
+        vision, table = _with_fused_attention(vision), _with_resampled_positions(table, vision)
+        preprocessor = files.read_json("preprocessor_config.json")
     checkpoint = cache(lambda: _open_checked(files, architecture))
-    # timm keeps the preprocessing in config.json.
-    preprocessor = {} if isinstance(vision, ResNet) else files.read_json("preprocessor_config.json")
-    text = None
-    if architecture.text and architecture.text_table:
-        text = _text_encoder(files, architecture.text, architecture.text_table, architecture.word_table, checkpoint)
+
+    def load_weights() -> Any:
+        return conversion.convert(checkpoint(), table, vision.spec.depth, variable_shapes(vision), vision.spec.dtype)
+
     return Backbone(
         name=config.name,
         module=vision,
-        load_weights=DerivedWeights(
-            files, vision, lambda: _vision_weights(checkpoint(), vision, architecture.vision_table)
-        ),
+        load_weights=DerivedWeights(files, vision, load_weights),
         mean=tuple(preprocessor.get("image_mean", architecture.mean)),
         std=tuple(preprocessor.get("image_std", architecture.std)),
-        text=text,
+        text=_text_encoder(files, architecture, checkpoint),
         fingerprint=Derived(files, "sha256", lambda: checkpoint().sha256()),
         pinned_name=files.pinned_name,
     )
@@ -102,8 +103,7 @@ def fastest_dtype(models: Sequence[ModelConfig], has_plugin: bool) -> str:
         require_choice("CDFSL_AUTO_DTYPE", choice, ("float32", "bfloat16"))
         return choice
     gains = is_bfloat16_faster(device) and (
-        device.platform != "cpu"
-        or (not has_plugin and all(isinstance(load_backbone(m).module, VisionTransformer) for m in models))
+        device.platform != "cpu" or (not has_plugin and all(load_backbone(m).has_tokens for m in models))
     )
     return "bfloat16" if gains else "float32"
 
@@ -134,26 +134,18 @@ def _from_pretraining(config: ModelConfig, step: Path) -> Backbone:
     backbone = starting_backbone(start, jax.random.key(0))
     vision = _at_image_size(backbone.module, config.image_size)
     require(
-        isinstance(vision, ResNet) or vision.image_size == backbone.image_size,
+        not backbone.has_tokens or vision.image_size == backbone.image_size,
         f"{config.name} is a transformer that was pre-trained at {backbone.image_size} px. Set its image size to 0.",
     )
     weights = cache(lambda: pretrained.restore(step, "variables", variable_shapes(vision)))
-    return replace(
-        backbone,
-        name=config.name,
-        pinned_name="",
-        module=vision,
-        load_weights=weights,
-        text=None,
-        fingerprint=lambda: digest(weights()),
-    )
+    return Backbone(config.name, vision, weights, backbone.mean, backbone.std, None, lambda: digest(weights()))
 
 
-def variable_shapes(vision: VisionTransformer | ResNet) -> Any:
+def variable_shapes(vision: Any) -> Any:
     return jax.eval_shape(vision.init, jax.random.key(0), _pixels(vision))
 
 
-def _pixels(vision: VisionTransformer | ResNet) -> jax.ShapeDtypeStruct:
+def _pixels(vision: Any) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct((1, vision.image_size, vision.image_size, 3), jnp.float32)
 
 
@@ -183,10 +175,10 @@ def _with_defaults(files: ModelFiles, settings: dict[str, Any]) -> str:
         raise InputError(f"The config.json of {files.name} is invalid ({first_line(error)}). Correct it.") from error
 
 
-def _at_image_size(vision: VisionTransformer | ResNet, size: int) -> VisionTransformer | ResNet:
+def _at_image_size(vision: Any, size: int) -> Any:
     if size in (0, vision.image_size):
         return vision
-    patch = vision.patch_size if isinstance(vision, VisionTransformer) else 1
+    patch = getattr(vision, "patch_size", 1)
     require(
         size % patch == 0,
         f"The image size is {size}, but the model's patches are {patch} px. "
@@ -195,8 +187,8 @@ def _at_image_size(vision: VisionTransformer | ResNet, size: int) -> VisionTrans
     return vision.clone(image_size=size)
 
 
-def _with_fused_attention(vision: VisionTransformer | ResNet) -> VisionTransformer | ResNet:
-    if isinstance(vision, ResNet) or jax.default_backend() != "gpu" or vision.spec.dtype != "bfloat16":
+def _with_fused_attention(vision: VisionTransformer) -> VisionTransformer:
+    if jax.default_backend() != "gpu" or vision.spec.dtype != "bfloat16":
         return vision
     works = fused_attention.agrees_here("cudnn", vision.patch_tokens.stop, vision.spec.width, vision.spec.heads)
     return vision.clone(spec=replace(vision.spec, fused_attention="cudnn")) if works else vision
@@ -212,21 +204,15 @@ def _open_checked(files: ModelFiles, architecture: Architecture) -> Checkpoint:
     return checkpoint
 
 
-def _vision_weights(checkpoint: Checkpoint, vision: VisionTransformer | ResNet, table: conversion.Table) -> Any:
-    if isinstance(vision, VisionTransformer):
-        stored, first, patches = table["positions"], vision.first_patch, vision.patches
-        resampled = stored._replace(combine=lambda tensor: resample_positions(stored.combine(tensor), first, patches))
-        table = table | {"positions": resampled}
-    return conversion.convert(checkpoint, table, vision.spec.depth, variable_shapes(vision), vision.spec.dtype)
+def _with_resampled_positions(table: conversion.Table, vision: VisionTransformer) -> conversion.Table:
+    stored, sizes = table["positions"], (vision.has_class_token, vision.patches)
+    return table | {"positions": stored._replace(combine=lambda x: resample_positions(stored.combine(x), *sizes))}
 
 
-def _text_encoder(
-    files: ModelFiles,
-    tower: TextTransformer,
-    table: conversion.Table,
-    word_table: str,
-    checkpoint: Callable[[], Checkpoint],
-) -> TextEncoder:
+def _text_encoder(files: ModelFiles, model: Architecture, checkpoint: Callable[[], Checkpoint]) -> TextEncoder | None:
+    tower, table, word_table = model.text, model.text_table, model.word_table
+    if not (tower and table):
+        return None
     inputs = jax.ShapeDtypeStruct((1, 1, tower.spec.width), jnp.float32), jax.ShapeDtypeStruct((1,), jnp.int32)
 
     def load_weights() -> Any:

@@ -8,7 +8,7 @@ import einops
 import jax
 import jax.numpy as jnp
 
-from cdfsl_jax.models.recomputation import keep
+from cdfsl_jax.models.precision import keep
 
 _MASK_BITS = 10  # One 32-bit draw then gives the masks of q, k and v.
 _MASK_LEVELS = 1 << _MASK_BITS

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from cdfsl_jax.errors import InputError, abridge, first_line, require
+from cdfsl_jax.core.errors import InputError, abridge, first_line, require
 from cdfsl_jax.models.conversion import Rule, Table, dense, norm, packed_dense, patch_embedding, vector
 from cdfsl_jax.models.families import Architecture, mlp_table
 from cdfsl_jax.models.sublayers import TransformerSpec

@@ -1,6 +1,7 @@
-"""Products in bfloat16, and whether they pay on this machine."""
+"""What trades exactness or memory for time: products in bfloat16, and what a block keeps for its gradient."""
 
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -10,10 +11,12 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.ad_checkpoint import checkpoint_name
 
-from cdfsl_jax.cache import remembered
+from cdfsl_jax.core.cache import remembered
 
 _LEAST_GAIN = 1.5  # Of a large product. A step gains less, since it also converts and normalises.
+_KEPT = "kept"
 
 
 def is_emulated(dtype: Any) -> bool:
@@ -98,3 +101,12 @@ def _bfloat16_gain() -> float:
 
     full, short = np.min([[seconds(pair) for pair in operands] for _ in range(8)], axis=0)
     return float(full / short)
+
+
+def keep(array: jax.Array) -> jax.Array:
+    return checkpoint_name(array, _KEPT)
+
+
+def recomputed(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Its gradient recomputes all that it does not `keep`. In a scan, keeping costs more than a norm or a softmax."""
+    return jax.checkpoint(function, prevent_cse=False, policy=jax.checkpoint_policies.save_only_these_names(_KEPT))

@@ -1,14 +1,15 @@
 """The folder of a model that we pre-trained: `pretraining.json`, and an Orbax checkpoint for each kept step."""
 
-import json
 import re
 import shlex
 from pathlib import Path
 from typing import Any
 
 import jax
+from flax import traverse_util
 
-from cdfsl_jax.errors import InputError, first_line, require
+from cdfsl_jax.core.errors import InputError, first_line, require
+from cdfsl_jax.core.files import read_versioned
 
 FORMAT = 1
 DESCRIPTION = "pretraining.json"
@@ -20,13 +21,9 @@ def model_folder(workdir: Path, index: int) -> Path:
 
 
 def read_description(folder: Path) -> dict[str, Any]:
-    path = folder / DESCRIPTION
-    try:
-        description = json.loads(path.read_bytes())
-        version, _, _ = int(description["format"]), description["model"]["name"], description["steps"]
-    except (OSError, ValueError, KeyError, TypeError) as error:
-        raise InputError(f"{path} is missing or damaged. Restore it, or pre-train again in a new folder.") from error
-    require(version <= FORMAT, f"{folder} has format {version}, from a newer cdfsl_jax. Upgrade to open it.")
+    damaged = f"{folder / DESCRIPTION} is missing or damaged. Restore it, or pre-train again in a new folder."
+    description = read_versioned(folder / DESCRIPTION, FORMAT, damaged)
+    require({("model", "name"), ("steps",)} <= traverse_util.flatten_dict(description).keys(), damaged)
     return description
 
 

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from cdfsl_jax.models.convolution import by_few_images, convolve, max_pool
-from cdfsl_jax.models.recomputation import keep
+from cdfsl_jax.models.precision import keep
 
 _FAN_OUT_NORMAL = nn.initializers.variance_scaling(2.0, "fan_out", "normal")
 _MOMENTUM, _EPSILON = 0.9, 1e-5
@@ -121,7 +121,7 @@ class ResidualBlock(nn.Module):
 
 
 class ResNet(nn.Module):
-    """Maps normalised images to embeddings. `embed`, `run_blocks` and `pool` run the stages separately.
+    """Maps normalised images to embeddings.
 
     With `batch_statistics`, BatchNorm uses those of the batch, and the `batch_stats` collection must be mutable.
     """
@@ -134,18 +134,22 @@ class ResNet(nn.Module):
         self.blocks = [ResidualBlock(shape, self.spec.dtype) for shape in self.spec.block_shapes()]
 
     def __call__(self, pixels: jax.Array, batch_statistics: bool = False) -> jax.Array:
-        return self.pool(self.run_blocks(self.embed(pixels, batch_statistics), batch_statistics=batch_statistics))
+        return self.finish(self.before(pixels, 0, batch_statistics), start=0, batch_statistics=batch_statistics)
 
-    def embed(self, pixels: jax.Array, batch_statistics: bool = False) -> jax.Array:
+    def before(self, pixels: jax.Array, block: int, batch_statistics: bool = False) -> jax.Array:
         # ReLU commutes with the maximum, and has a quarter of the work after it.
-        return nn.relu(self.stem(pixels, batch_statistics))
-
-    def run_blocks(
-        self, maps: jax.Array, *, start: int = 0, stop: int | None = None, batch_statistics: bool = False
-    ) -> jax.Array:
-        for block in self.blocks[start:stop]:
-            maps = block(maps, batch_statistics)
+        maps = nn.relu(self.stem(pixels, batch_statistics))
+        for earlier in self.blocks[:block]:
+            maps = earlier(maps, batch_statistics)
         return maps
 
-    def pool(self, maps: jax.Array) -> jax.Array:
+    def finish(self, maps: jax.Array, *, start: int, batch_statistics: bool = False) -> jax.Array:
+        for block in self.blocks[start:]:
+            maps = block(maps, batch_statistics)
         return maps.mean(axis=(1, 2))
+
+    def part_from(self, params: Any, start: int) -> Any:
+        return {f"blocks_{block}": params[f"blocks_{block}"] for block in range(start, self.spec.depth)}
+
+    def with_part(self, params: Any, part: Any, start: int) -> Any:
+        return params | part

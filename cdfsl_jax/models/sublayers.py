@@ -11,9 +11,8 @@ import jax.numpy as jnp
 from cdfsl_jax.models.attention import Edit, attend, attention_probabilities
 from cdfsl_jax.models.fused_attention import fused_attend
 from cdfsl_jax.models.lora import Lora
-from cdfsl_jax.models.precision import dense, is_emulated
-from cdfsl_jax.models.recomputation import keep
-from cdfsl_jax.models.rotary import Rotary
+from cdfsl_jax.models.positions import Rotary
+from cdfsl_jax.models.precision import dense, is_emulated, keep
 
 ALL_TOKENS = slice(None)
 # Keyed by the `hidden_act` of Hugging Face configs.

@@ -1,13 +1,23 @@
-"""One text tower for CLIP, SigLIP2 and PE-Core."""
+"""One text tower for CLIP, SigLIP2 and PE-Core, and the tokens that it was trained on."""
 
-from typing import Any
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, NamedTuple
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 
+from cdfsl_jax.core.cache import remembered, stamp
+from cdfsl_jax.core.errors import InputError, first_line, require
+from cdfsl_jax.models.files import ModelFiles
 from cdfsl_jax.models.sublayers import TransformerSpec
 from cdfsl_jax.models.transformer import Transformer
+
+_VOCABULARY_FILES = ("tokenizer.json", "vocab.json", "merges.txt", "added_tokens.json", "config.json")
+_OPTION_FILES = ("tokenizer_config.json", "special_tokens_map.json")
 
 
 class TextTransformer(nn.Module):
@@ -39,3 +49,69 @@ class TextTransformer(nn.Module):
         rows = jnp.arange(len(tokens))
         at_ends = self.blocks(tokens, tap=lambda output: output[rows, ends], **block_options).taps
         return self.projection(self.final_norm(at_ends)).astype(jnp.float32)
+
+
+class Tokenized(NamedTuple):
+    ids: np.ndarray
+    """[n, t]. A causal tower's prompts are only as long as the longest of them."""
+    ends: np.ndarray
+    """[n], the position at which each prompt is read."""
+    added: np.ndarray
+    """[n, t], true for start, end and padding tokens."""
+
+
+@dataclass(frozen=True)
+class TextEncoder:
+    module: TextTransformer
+    load_weights: Callable[[], Any]
+    tokenize: Callable[[Sequence[str]], Tokenized]
+    look_up: Callable[[np.ndarray], np.ndarray]
+    """Token ids to word vectors, on the host."""
+    logit_scale: Callable[[], float]
+    """The factor on cosines that the model was pretrained with."""
+
+
+def tokenizer_of(files: ModelFiles, tower: TextTransformer) -> Callable[[Sequence[str]], Tokenized]:
+    """The cache keeps the tokens of prompts, since importing transformers and reading a vocabulary take seconds."""
+    tokenizer = cache(lambda: _load(files))
+
+    def tokenize(prompts: Sequence[str]) -> Tokenized:
+        # Without a vocabulary, AutoTokenizer would build an empty tokenizer and raise nothing.
+        require(
+            files.find("tokenizer.json") or (files.find("vocab.json") and files.find("merges.txt")),
+            f"Model {files.name} has no tokenizer.json. Save its tokenizer beside the weights.",
+        )
+        for optional in _OPTION_FILES:
+            files.find(optional)
+        stamps = [stamp(path) for name in _VOCABULARY_FILES + _OPTION_FILES if (path := files.folder / name).is_file()]
+        return Tokenized(*remembered((stamps, tower, list(prompts)), lambda: _tokenize(tokenizer(), tower, prompts)))
+
+    return tokenize
+
+
+def _load(files: ModelFiles) -> Any:
+    from transformers import AutoTokenizer
+
+    try:
+        return AutoTokenizer.from_pretrained(files.folder, padding_side="right", trust_remote_code=False)
+    except Exception as error:  # The tokenizers library raises bare `Exception`s.
+        raise InputError(
+            f"Cannot load the tokenizer of {files.name} ({first_line(error)[:120]}). Download the model again."
+        ) from error
+
+
+def _tokenize(tokenizer: Any, tower: TextTransformer, prompts: Sequence[str]) -> Tokenized:
+    """A causal tower is read at the end token and never sees what follows; any other needs its whole context."""
+    causal = tower.spec.causal
+    encoded = tokenizer(
+        [prompt.lower() for prompt in prompts],  # SigLIP2 was trained on lower case, but its tokenizer keeps capitals.
+        padding="longest" if causal else "max_length",
+        truncation=True,
+        max_length=tower.context_length,
+        split_special_tokens=True,  # A class called "<eos>" is text.
+        return_special_tokens_mask=True,
+        return_tensors="np",
+    )
+    ids = encoded["input_ids"]
+    ends = (ids == tokenizer.eos_token_id).argmax(axis=1) if causal else np.full(len(ids), ids.shape[1] - 1)
+    return Tokenized(ids.astype(np.int32), ends.astype(np.int32), encoded["special_tokens_mask"].astype(bool))

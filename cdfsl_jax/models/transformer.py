@@ -10,9 +10,8 @@ import jax.numpy as jnp
 
 from cdfsl_jax.models.attention import AttentionFn, Edit, NeuronFn, plain_attention
 from cdfsl_jax.models.lora import Lora
-from cdfsl_jax.models.precision import row_of
-from cdfsl_jax.models.recomputation import recomputed
-from cdfsl_jax.models.rotary import Rotary
+from cdfsl_jax.models.positions import Rotary
+from cdfsl_jax.models.precision import recomputed, row_of
 from cdfsl_jax.models.sublayers import ALL_TOKENS, AttentionSublayer, MlpSublayer, TransformerSpec
 
 

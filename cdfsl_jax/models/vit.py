@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from cdfsl_jax.models.attention import attend
-from cdfsl_jax.models.rotary import Rotary
+from cdfsl_jax.models.positions import Rotary
 from cdfsl_jax.models.sublayers import MlpSublayer, TransformerSpec
 from cdfsl_jax.models.transformer import BlocksOutput, Transformer
 
@@ -52,6 +52,8 @@ class VisionTransformer(nn.Module):
     norm_before_blocks: bool = False
     projection_width: int | None = None
     projection_bias: bool = False
+    registers: int = 0
+    """Pretrained tokens without a position, between any class token and the patches."""
 
     @property
     def patches(self) -> int:
@@ -60,7 +62,7 @@ class VisionTransformer(nn.Module):
     @property
     def first_patch(self) -> int:
         """The position of the first patch in the sequence of tokens."""
-        return int(self.has_class_token)
+        return self.has_class_token + self.registers
 
     @property
     def patch_tokens(self) -> slice:
@@ -70,7 +72,9 @@ class VisionTransformer(nn.Module):
     def setup(self) -> None:
         spec, normal = self.spec, nn.initializers.normal(0.02)
         self.patch_embedding = spec.dense(spec.width, use_bias=self.patch_bias)
-        self.positions = self.param("positions", normal, (self.first_patch + self.patches, spec.width))
+        self.positions = self.param("positions", normal, (self.has_class_token + self.patches, spec.width))
+        if self.registers:
+            self.register_tokens = self.param("register_tokens", normal, (self.registers, spec.width))
         if self.has_class_token:
             self.class_token = self.param("class_token", normal, (spec.width,))
         if self.pooling == "attention":
@@ -98,7 +102,22 @@ class VisionTransformer(nn.Module):
         if self.has_class_token:
             tokens = jnp.concatenate([einops.repeat(self.class_token, "d -> b 1 d", b=len(tokens)), tokens], axis=1)
         tokens += self.positions
+        if self.registers:
+            tokens = jnp.insert(tokens, jnp.full(self.registers, int(self.has_class_token)), self.register_tokens, 1)
         return self.first_norm(tokens) if self.norm_before_blocks else tokens
+
+    def before(self, pixels: jax.Array, block: int) -> jax.Array:
+        return self.run_blocks(self.embed(pixels), stop=block).tokens if block else self.embed(pixels)
+
+    def part_from(self, params: Any, start: int) -> Any:
+        part = {name: params[name] for name in ("final_norm", "head", "projection") if name in params}
+        return part | {"blocks": jax.tree.map(lambda stack: stack[start:], params["blocks"])}
+
+    def with_part(self, params: Any, part: Any, start: int) -> Any:
+        blocks = jax.tree.map(
+            lambda stack, own: jnp.concatenate([stack[:start], own]), params["blocks"], part["blocks"]
+        )
+        return params | part | {"blocks": blocks}
 
     def append(self, tokens: jax.Array, extra: jax.Array) -> jax.Array:
         """Adds tokens [k, d] without a position to the first block's input. Pooling leaves them out."""

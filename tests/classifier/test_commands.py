@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import cdfsl_jax as cdfsl
-from cdfsl_jax.classifier.table import write_predictions
 from cdfsl_jax.cli import dispatch
+from cdfsl_jax.cli.predict import write_predictions
 from tests.helpers import command, write_classes
 
 

@@ -1,9 +1,11 @@
 import json
 import shutil
+from dataclasses import dataclass
 
 import numpy as np
 import pytest
 from PIL import Image
+from scipy.special import softmax
 from sklearn.base import clone
 from sklearn.exceptions import NotFittedError
 
@@ -160,7 +162,7 @@ def rewrite(folder, change):
         (lambda folder: next(folder.glob("arrays*")).unlink(), "incomplete or damaged"),
         (lambda folder: rewrite(folder, lambda d: d.pop("classes")), "incomplete or damaged"),
         (lambda folder: rewrite(folder, lambda d: d["classes"].pop()), "incomplete or damaged"),
-        (lambda folder: rewrite(folder, lambda d: d.update(format=2)), "newer cdfsl_jax"),
+        (lambda folder: rewrite(folder, lambda d: d.update(format=3)), "newer cdfsl_jax"),
         (lambda folder: rewrite(folder, lambda d: d["settings"]["method"].update(name="pytest:fail")), "run the code"),
         (lambda folder: rewrite(folder, lambda d: d["settings"]["model"].update(name="pytest:fail")), "run the code"),
         (lambda folder: rewrite(folder, lambda d: d["settings"]["method"].update(sink="pytest:fail")), "run the code"),
@@ -182,4 +184,36 @@ def test_classifiers_of_format_1_still_predict_the_same(name, tmp_path):
     images = np.random.RandomState(0).randint(0, 256, (3, 4, 4, 3))
     np.testing.assert_allclose(
         loaded.predict_proba(images), json.loads((stored / "expected.json").read_text()), atol=1e-3
+    )
+
+
+def test_only_the_very_images_that_were_unlabelled_keep_their_left_out_scores(models, examples, colours):
+    pool = np.array(
+        [Image.open(path).resize((16, 16)) for path in cdfsl.find_images(colours / "green", colours / "grey")]
+    )
+    classifier = tiny_classifier(models).fit(examples, unlabelled=pool)
+    left_out = softmax(classifier._arrays["unlabelled/logits"], axis=1)
+    np.testing.assert_allclose(classifier.predict_proba(pool[::-1]), left_out[::-1], atol=1e-6)
+    pool[:, 0, 0, 0] ^= 1
+    assert np.abs(np.log(classifier.predict_proba(pool) / left_out)).max() > 1e-2
+
+
+@dataclass(frozen=True)
+class Untidy:
+    """States no needs, and its state has arrays that no file could hold as they are."""
+
+    def build(self, setting):
+        def init(frozen, task, key):
+            return cdfsl.class_means(task.support, task.labels, setting.way).astype("bfloat16"), key, np.inf
+
+        def predict(frozen, state, task, queries):
+            return 50 * cdfsl.cosines(queries, state[0].astype("float32"))
+
+        return cdfsl.Method(predict, init, encode=lambda frozen, images: images.mean(axis=(1, 2)))
+
+
+def test_a_method_that_states_no_needs_is_saved_whole(models, examples, colours, tmp_path):
+    tiny_classifier(models, Untidy()).fit(examples).save(tmp_path / "saved")
+    assert (
+        cdfsl.Classifier.load(tmp_path / "saved", trust_plugins=True).predict(colours / "red").tolist() == ["red"] * 8
     )

@@ -7,9 +7,10 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from huggingface_hub import constants
 
 from cdfsl_jax import InputError
-from cdfsl_jax.data.download import Archive
+from cdfsl_jax.data.benchmarks.bscd_fsl import ARCHIVE
 from tests.helpers import load
 
 IDS = ("2750/Forest/Forest_1.jpg", "2750/River/River_1.jpg")
@@ -17,45 +18,51 @@ IDS = ("2750/Forest/Forest_1.jpg", "2750/River/River_1.jpg")
 
 @pytest.fixture
 def server(serve, monkeypatch, tmp_path):
-    """Stands in for EuroSAT's host."""
+    """Stands in for the hub."""
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as zipped:
         for name in IDS:
             zipped.writestr(name, np.random.default_rng(0).bytes(100_000))
-    state = SimpleNamespace(body=buffer.getvalue(), stop_at=None, honours_ranges=True, status=200, ranges=[])
+    state = SimpleNamespace(body=buffer.getvalue(), stop_at=None, status=200, requests=[])
 
     class Host(http.server.BaseHTTPRequestHandler):
-        def do_GET(self):
-            state.ranges.append(self.headers["Range"])
-            start = int(self.headers["Range"][6:-1]) if self.headers["Range"] and state.honours_ranges else 0
+        def do_HEAD(self, start=0):
             self.send_response(206 if start else state.status)
             self.send_header("Content-Length", str(len(state.body) - start))
+            self.send_header("ETag", hashlib.sha256(state.body).hexdigest())
+            self.send_header("X-Repo-Commit", ARCHIVE.revision)
             self.end_headers()
+
+        def do_GET(self):
+            state.requests.append(self.path)
+            self.do_HEAD(start := int(self.headers.get("Range", "bytes=0-")[6:-1]))
             self.wfile.write(state.body[start : state.stop_at])
 
-    archive = Archive(f"{serve(Host)}/EuroSAT.zip", len(state.body), hashlib.sha256(state.body).hexdigest())
-    monkeypatch.setattr("cdfsl_jax.data.benchmarks.eurosat.ARCHIVE", archive)
+    monkeypatch.setattr(
+        constants, "HUGGINGFACE_CO_URL_TEMPLATE", serve(Host) + "/{repo_id}/resolve/{revision}/{filename}"
+    )
+    monkeypatch.setattr("time.sleep", lambda seconds: None)  # Between the client's attempts.
+    monkeypatch.setattr(
+        "cdfsl_jax.data.benchmarks.bscd_fsl.ARCHIVE", ARCHIVE._replace(sha256=hashlib.sha256(state.body).hexdigest())
+    )
     monkeypatch.setenv("CDFSL_CACHE", str(tmp_path))
     return state
 
 
-def test_it_downloads_once_however_many_ask(server, capsys):
+def test_it_downloads_once_however_many_ask(server):
     with ThreadPoolExecutor(3) as pool:
         assert [dataset.ids for dataset in pool.map(load, ["eurosat"] * 3, [""] * 3)] == [IDS] * 3
     assert load("eurosat", "").ids == IDS
-    assert server.ranges == [None]
-    assert "Downloading: 100%" in capsys.readouterr().err
+    assert server.requests == [f"/datasets/torchgeo/eurosat/resolve/{ARCHIVE.revision}/EuroSAT.zip"]
 
 
-@pytest.mark.parametrize("honours_ranges", [True, False])
-def test_an_interrupted_transfer_goes_on(server, tmp_path, honours_ranges):
-    server.stop_at, server.honours_ranges = 150_000, honours_ranges
-    with pytest.raises(InputError, match="interrupted after 150,000"):
+def test_an_interrupted_transfer_leaves_no_data_set_and_can_be_repeated(server, tmp_path):
+    server.stop_at = 150_000
+    with pytest.raises(InputError, match="download of EuroSAT failed"):
         load("eurosat", "")
     assert not (tmp_path / "EuroSAT").exists()
     server.stop_at = None
     assert load("eurosat", "").ids == IDS
-    assert server.ranges == [None, "bytes=150000-"]
 
 
 @pytest.mark.parametrize(

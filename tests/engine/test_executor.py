@@ -1,6 +1,7 @@
 """What every method can rely on, and what every method must keep, whatever the layout."""
 
 from dataclasses import replace
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +12,7 @@ import cdfsl_jax as cdfsl
 from cdfsl_jax.data.episodes import EpisodeImages
 from cdfsl_jax.engine.executor import EpisodeInput, Executor
 from cdfsl_jax.engine.layout import Layout, plan_layout
+from tests.helpers import small_experiment
 
 TUNING = cdfsl.Finetune(steps=3, lora=cdfsl.LoraConfig(rank=4, learning_rate=0.01), tir=cdfsl.TirConfig(blocks="1,3"))
 RECIPES = {"finetune": TUNING, "zero_shot": cdfsl.ZeroShot(), "protonet": cdfsl.ProtoNet()}
@@ -117,3 +119,32 @@ def test_a_state_may_start_as_the_task_or_the_frozen_arrays_though_steps_donate_
     )
     executor = Executor(method, layout(1, 1), seed=0)
     assert [executor.run([episode(number)])[0].losses.tolist() for number in (0, 1)] == [[7, 14, 21]] * 2
+
+
+def test_steps_in_one_program_give_what_separate_calls_do():
+    def step(sign, frozen, state, task, key):
+        return state + sign * jax.random.normal(key, state.shape), state.sum()
+
+    method = cdfsl.Method(
+        init=lambda frozen, task, key: jnp.zeros((7, 3)),
+        step=(partial(step, 1), partial(step, -2)),
+        steps=5,
+        predict=lambda frozen, state, task, queries: state,
+        watch=lambda state: state,
+    )
+    fused, stepped = (
+        Executor(method, layout(2, 2), 0, light=light).run([*map(episode, range(3))]) for light in (True, False)
+    )
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-5), fused, stepped)
+
+
+def test_only_steps_that_leave_the_backbone_alone_share_a_large_batch(models, colours, tmp_path, monkeypatch):
+    seen, launch = [], Executor.launch
+    monkeypatch.setattr(
+        Executor,
+        "launch",
+        lambda self, batch, on_step: seen.append((len(batch), self.is_stepped)) or launch(self, batch, on_step),
+    )
+    for name, recipe in (("tim", cdfsl.Tim()), ("coop", cdfsl.Finetune("coop", "none", steps=1, augment=False))):
+        cdfsl.run(small_experiment(recipe, models["clip"], colours, count=3), tmp_path / name)
+    assert seen == [(3, False), *[(1, True)] * 3]

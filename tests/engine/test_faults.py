@@ -130,7 +130,7 @@ def test_a_full_disk(experiment):
 
 
 def test_sigterm_ends_a_process_that_python_cannot_interrupt():
-    stuck = "import hashlib; from cdfsl_jax.stopping import exit_on_sigterm; exit_on_sigterm(0.2); print(flush=True)\n"
+    stuck = "import hashlib; from cdfsl_jax.cli import process; process.exit_on_sigterm(0.2); print(flush=True)\n"
     stuck += "hashlib.pbkdf2_hmac('sha512', b'', b'', 2**31 - 1)"
     with subprocess.Popen([sys.executable, "-c", stuck], stdout=subprocess.PIPE) as process:
         try:

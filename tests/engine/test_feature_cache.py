@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import cdfsl_jax as cdfsl
-from cdfsl_jax.data.views import view_at
-from cdfsl_jax.engine.encoder import Encoder
+from cdfsl_jax.data.views import views_of
+from cdfsl_jax.engine.encoder import BuiltMethod, Encoder
 from cdfsl_jax.engine.feature_cache import FeatureCache
 from cdfsl_jax.engine.layout import Layout
 from tests.helpers import episodes_in, load, small_experiment, write_image
@@ -17,9 +17,9 @@ from tests.helpers import episodes_in, load, small_experiment, write_image
 class CountingEncoder(Encoder):
     encoded = 0
 
-    def __call__(self, views):
+    def padded(self, views):
         self.encoded += len(views)
-        return super().__call__(views)
+        return super().padded(views)
 
 
 @pytest.fixture(autouse=True)
@@ -36,10 +36,10 @@ def encoded_count(dataset, weight=1.0, shift=0.0, table=(1.0, 2.0, 3.0), view="r
         return {"colour": images.mean(axis=(1, 2)) * frozen * table + shift, "corner": images[:, 0, 0, 0]}
 
     method = cdfsl.Method(predict=None, encode=encode, frozen=np.float32(weight))
-    encoder = CountingEncoder(method, Layout(tuple(jax.devices()[:2]), 1, 2), side)
+    encoder = CountingEncoder(BuiltMethod(method, Layout(tuple(jax.devices()[:2]), 1, 2), side))
     groups = [[4, 1, 2], [3, 0, 5, 4]]
     for group, features in zip(groups, FeatureCache(encoder, dataset, view, side).features(groups), strict=True):
-        wanted = encode(weight, np.array([view_at(dataset.load(index), view, side) for index in group]))
+        wanted = encode(weight, np.array(views_of(map(dataset.load, group), view, side)))
         jax.tree.map(lambda a, b: np.testing.assert_allclose(np.concatenate(a), b, rtol=1e-5), features, wanted)
     return encoder.encoded
 

@@ -36,7 +36,7 @@ def room_for(monkeypatch):
     def limit(episodes):
         def launch(self, batch, on_step, launch=Executor.launch):
             if self.layout.episodes_per_device > episodes:
-                raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory while trying to allocate")
+                jax.numpy.zeros(2**46).block_until_ready()
             return launch(self, batch, on_step)
 
         monkeypatch.setattr(Executor, "launch", launch)

@@ -9,7 +9,7 @@ import pytest
 
 import cdfsl_jax as cdfsl
 from cdfsl_jax.engine import programs
-from cdfsl_jax.methods.finetune import Tuner
+from cdfsl_jax.methods.tuning.finetune import Tuner
 from tests.helpers import command, episodes_in, small_experiment, small_flags
 from tests.plugin import MeanColour
 
@@ -17,14 +17,14 @@ TUNING = cdfsl.Finetune("coop,lora_vision", steps=2, augment=False, tir=cdfsl.Ti
 # Reports what a command imported, traced for keeping, and compiled.
 WATCHED = """
 import atexit, sys, jax
-from cdfsl_jax import cli, command_line, main
+from cdfsl_jax import cli, main
 from cdfsl_jax.engine import programs
 
 seen, export = set(), programs._export
 programs._export = lambda *arguments: seen.add("traced") or export(*arguments)
 jax.monitoring.register_event_listener(lambda event, **_: event.endswith("cache_misses") and seen.add("compiled"))
 atexit.register(lambda: print("Seen:", *sorted(seen | {"transformers", "sklearn"} & sys.modules.keys())))
-command_line.exit_after(main.main if sys.argv[1].startswith("--") else cli.dispatch)
+cli.exit_after(main.main if sys.argv[1].startswith("--") else cli.dispatch)
 """
 
 
@@ -60,10 +60,10 @@ def test_kept_programs_give_what_traced_ones_do_and_follow_the_settings(models, 
 
 
 def test_nobody_elses_code_is_kept(keeping, models, colours):
-    setting = cdfsl.Setting(cdfsl.load_backbone(cdfsl.ModelConfig(models["clip"])), ("a", "b"), 2, 1, 1)
+    backbones = [cdfsl.load_backbone(cdfsl.ModelConfig(models["clip"]))]
 
     def identity(recipe, model=models["clip"]):
-        return programs.Traces.of(small_experiment(recipe, model, colours), setting, cdfsl.Method(None)).identity
+        return programs.Traces.of(small_experiment(recipe, model, colours).to_dict(), backbones).identity
 
     assert identity(TUNING)
     assert not any([identity(MeanColour()), identity(replace(TUNING, sink="my:sink")), identity(TUNING, "my:model")])

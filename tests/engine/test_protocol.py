@@ -1,17 +1,20 @@
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pytest
 
 import cdfsl_jax as cdfsl
 from cdfsl_jax.config import load_config, to_experiment
-from cdfsl_jax.engine.protocol import protocol_differences
+from cdfsl_jax.engine.results import describe_protocol
+from tests.plugin import MeanColour
 
 
 def differences(experiment, images=27_000, image_size=224, **inputs):
     inputs = {"image_size": image_size, "weights": {"name": experiment.model.name}, **inputs}
     dataset = cdfsl.Dataset(tuple("abcdefghij"), np.arange(images) % 10, ("",) * images, load=None)
-    return {d["key"]: (d["run"], d["paper"]) for d in protocol_differences(experiment, dataset, inputs)}
+    return {
+        d["key"]: (d["run"], d["paper"]) for d in describe_protocol(experiment, dataset, inputs)["protocol_differences"]
+    }
 
 
 @pytest.mark.parametrize("preset", ["paper", "paper_1shot"])
@@ -54,3 +57,21 @@ def test_every_change_is_named():
         "method.sink": ("none", "tir"),
         "model.image_size": (112, 224),
     }
+
+
+@dataclass(frozen=True)
+class Variant(cdfsl.Finetune):
+    pass
+
+
+@dataclass(frozen=True)
+class Published(MeanColour):
+    def paper_protocol(self, shot, on_pretraining):
+        return cdfsl.Paper("Mine", {"data.view": "crop"}, ("eurosat",), {5: 400})
+
+
+def test_a_method_is_compared_only_with_a_paper_that_it_declares():
+    assert differences(cdfsl.Experiment(MeanColour(), data=cdfsl.DataConfig("digits"))) == {}
+    assert differences(cdfsl.Experiment(Variant(steps=3))) == {}
+    wanted = {"data.view": ("resize", "crop"), "method.poisoned": ("red", "")}
+    assert differences(cdfsl.Experiment(Published("red"))) == wanted

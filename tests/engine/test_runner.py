@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 
 import cdfsl_jax as cdfsl
+from cdfsl_jax.engine.experiment import default_workdir
 from cdfsl_jax.engine.results import _shortest
-from cdfsl_jax.engine.workdir import Workdir, default_workdir
+from cdfsl_jax.engine.workdir import Workdir
 from tests.helpers import episodes_in, small_experiment, write_image
 from tests.plugin import MeanColour
 
@@ -154,7 +155,7 @@ def test_a_damaged_line_is_named(experiment, tmp_path):
 def test_two_writers_of_one_shard(experiment, tmp_path):
     cdfsl.run(counting(experiment, 1), tmp_path)
     inputs = json.loads((tmp_path / "config.json").read_text())["inputs"]
-    with Workdir(tmp_path, experiment).claim(cdfsl.Shard(), inputs, None):
+    with Workdir(tmp_path, experiment.to_dict(), {}).claim(cdfsl.Shard(), inputs, None):
         with pytest.raises(cdfsl.InputError, match="Another process"):
             cdfsl.run(experiment, tmp_path)
         assert cdfsl.run(experiment, tmp_path, shard=cdfsl.Shard(1, 2))["episodes"] == 4

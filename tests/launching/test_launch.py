@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import cdfsl_jax as cdfsl
-from cdfsl_jax.commands import launch
+from cdfsl_jax.cli import launch
 from cdfsl_jax.main import main
 from tests.helpers import REPOSITORY, command, episodes_in, small_flags
 

@@ -10,7 +10,6 @@ from PIL import Image
 
 import cdfsl_jax as cdfsl
 from cdfsl_jax.analysis.summary import format_summary
-from cdfsl_jax.methods.learners import make_learner
 from tests.helpers import episodes_in, small_experiment
 from tests.numpy_oracle import Oracle
 from tests.tiny_models import DEPTH
@@ -94,16 +93,16 @@ def test_pure_noise_scores_chance(models, tmp_path):
 )
 def test_a_learner_starts_as_its_backbone_and_trains_what_was_asked(models, model, config, learns):
     backbone = cdfsl.load_backbone(cdfsl.ModelConfig(models.get(model, model)))
-    learner = make_learner(backbone, cdfsl.LearnerConfig(**config), sink=None, batch_statistics=False, microbatch=2)
+    learner = cdfsl.LearnerConfig(**config).encoder("first", backbone, microbatch=2)
 
     @jax.jit
     def outputs(weights):
         encoded = learner.encode(weights, IMAGES)
-        learned = learner.init(weights, encoded, None, jax.random.key(0))
-        features, pull_back = jax.vjp(lambda arrays: learner.features(weights, arrays, encoded, None), learned)
+        learned = learner.init(weights, encoded, jax.random.key(0))
+        features, pull_back = jax.vjp(lambda arrays: learner.embeddings(weights, arrays, encoded), learned)
         return (
             features,
-            learner.frozen_features(weights, encoded),
+            learner.pretrained_embeddings(weights, encoded),
             backbone.features(weights, IMAGES),
             pull_back(features),
         )
@@ -111,6 +110,7 @@ def test_a_learner_starts_as_its_backbone_and_trains_what_was_asked(models, mode
     features, frozen, wanted, (gradient,) = outputs(backbone.load_weights())
     np.testing.assert_allclose(features, wanted, atol=1e-5)
     np.testing.assert_allclose(frozen, wanted, atol=1e-5)
+    (gradient,) = gradient.values()
     assert sorted(gradient) == sorted(learns.split())
     # LoRA's `a` has no gradient while `b` is zero.
     assert all(any(map(np.any, jax.tree.leaves(part))) for name, part in gradient.items() if name != "a")
@@ -125,19 +125,20 @@ def test_tir_changes_the_learning_model_and_not_its_frozen_control(models):
     pair = recipe.build_pair(cdfsl.Setting(resnet, ("red", "green", "grey"), 3, 2, 99, clip))
     learner, weights, texts = pair.learners[1], pair.weights[1], pair.texts[1]
     encoded = learner.encode(weights, IMAGES[:2])
-    features = jax.jit(learner.features)(
-        weights, learner.init(weights, encoded, texts, jax.random.key(0)), encoded, texts
-    )
+    adapters = learner.init(weights, encoded, jax.random.key(0), texts)
+    features = jax.jit(learner.embeddings)(weights, adapters, encoded, texts=texts)
     oracle, pixels = Oracle(models["clip"]), np.asarray(clip.normalize(IMAGES[0]), float)
     wanted = oracle.image(pixels, tir_blocks=(1, 3), scoring_texts=texts.penultimate, weights=[1, 2, 1, 0])
     np.testing.assert_allclose(features[0], wanted, atol=1e-4)
-    np.testing.assert_allclose(jax.jit(learner.frozen_features)(weights, encoded)[0], oracle.image(pixels), atol=1e-4)
+    np.testing.assert_allclose(
+        jax.jit(learner.pretrained_embeddings)(weights, encoded)[0], oracle.image(pixels), atol=1e-4
+    )
 
 
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"first": cdfsl.LearnerConfig(lora_rank=4)}, "is a ResNet. Set method.first.lora_rank to 0"),
+        ({"first": cdfsl.LearnerConfig(lora_rank=4)}, "is none. Set method.first.lora_rank to 0"),
         ({"first": cdfsl.LearnerConfig(last_blocks=5)}, "has 4 blocks"),
         (
             {"second": cdfsl.LearnerConfig(sink="tir"), "tir": cdfsl.TirConfig("1")},

@@ -8,7 +8,7 @@ import pytest
 from scipy.special import log_softmax, softmax
 
 import cdfsl_jax as cdfsl
-from cdfsl_jax.methods.awcol import Pair, controls, mean_average
+from cdfsl_jax.methods.tuning.awcol import Pair, controls, mean_average
 
 WAY, QUERIES, RATES = 3, 8, (0.05, 0.02)
 RANDOM = np.random.default_rng(0)
@@ -19,13 +19,13 @@ SHIFTS = RANDOM.integers(1, WAY, (9, 2, QUERIES))
 
 
 class Linear:
-    def init(self, weights, support, texts, key):
+    def init(self, weights, support, key, texts):
         return weights
 
-    def features(self, weights, learned, encoded, texts):
+    def embeddings(self, weights, learned, encoded, texts):
         return encoded @ learned
 
-    def frozen_features(self, weights, encoded):
+    def pretrained_embeddings(self, weights, encoded):
         return encoded @ weights
 
 

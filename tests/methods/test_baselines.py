@@ -1,6 +1,11 @@
+import jax
 import numpy as np
+import pytest
 from safetensors.numpy import load_file
+from scipy.optimize import approx_fprime
+from scipy.spatial.distance import cdist
 from scipy.special import softmax
+from scipy.stats import entropy
 from sklearn.neighbors import NearestCentroid
 from sklearn.preprocessing import normalize
 
@@ -38,3 +43,46 @@ def test_prototypes_agree_with_scikit_learn(models, colours, tmp_path):
         centroids = NearestCentroid().fit(support, episode["support_labels"]).centroids_
         logits = -10 * np.square(queries[:, None] - centroids).sum(axis=-1)
         np.testing.assert_allclose(episode["probabilities"], softmax(logits, axis=1), atol=1e-4)
+
+
+def embedded(method):
+    """A task of random embeddings, eight wide, and its queries."""
+    support, queries = np.split(np.random.default_rng(0).normal(0.5, 1, (15, 8)).astype(np.float32), [6])
+    return cdfsl.Task(support, np.arange(6) // 2, method.class_inputs, queries), normalize(support), normalize(queries)
+
+
+def setting_of(folder):
+    return cdfsl.Setting(cdfsl.load_backbone(cdfsl.ModelConfig(folder)), ("red", "green", "deep blue"), 3, 2, 4)
+
+
+def test_tim_is_adam_on_its_papers_objective_in_float64(models):
+    method = cdfsl.Tim(learning_rate=0.01, support_weight=0.3).build(setting_of(models["dinov2"]))
+    task, support, queries = embedded(method)
+
+    def probabilities(weights, embeddings):
+        return softmax(-15 / 2 * cdist(embeddings, weights.reshape(3, 8), "sqeuclidean"), axis=1)
+
+    def objective(weights):
+        p, fit = probabilities(weights, queries), -np.log(probabilities(weights, support)[range(6), task.labels]).mean()
+        return 0.3 * fit - entropy(p.mean(axis=0)) + 0.1 * entropy(p, axis=1).mean()
+
+    weights, first, second = support.reshape(3, 2, 8).mean(axis=1).ravel().astype(float), 0, 0
+    state, step = method.init(None, task, None), jax.jit(method.step)
+    for count in range(1, 21):
+        state, loss = step(None, state, task, None)
+        assert loss == pytest.approx(objective(weights), abs=1e-4)
+        gradient = approx_fprime(weights, objective)
+        first, second = 0.9 * first + 0.1 * gradient, 0.999 * second + 0.001 * gradient**2
+        weights = weights - 0.01 * first / (1 - 0.9**count) / (np.sqrt(second / (1 - 0.999**count)) + 1e-8)
+    got = softmax(method.predict(None, state, task, task.queries), axis=1)
+    np.testing.assert_allclose(got, probabilities(weights, queries), atol=1e-4)
+
+
+def test_tip_adapter_adds_each_examples_vote_to_the_zero_shot_logits(models):
+    setting = setting_of(models["clip"])
+    method = cdfsl.TipAdapter(alpha=2.0).build(setting)
+    task, support, queries = embedded(method)
+    wanted = np.array(cdfsl.ZeroShot().build(setting).predict(None, None, task, task.queries))
+    for example, label in zip(support, task.labels, strict=True):
+        wanted[:, label] += 2 * np.exp(-5.5 * cdist(queries, example[None], "cosine")[:, 0])
+    np.testing.assert_allclose(method.predict(None, None, task, task.queries), wanted, atol=1e-4)

@@ -2,16 +2,20 @@
 
 import itertools
 from dataclasses import replace
+from types import SimpleNamespace
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
 
 import cdfsl_jax as cdfsl
-from cdfsl_jax.methods.finetune import ADAPTERS
-from cdfsl_jax.methods.interventions import SINKS
-from cdfsl_jax.methods.registry import RECIPES, recipe_name
+from cdfsl_jax.adaptation.interventions import SINKS
+from cdfsl_jax.methods import RECIPES, recipe_name
+from cdfsl_jax.methods.tuning.finetune import ADAPTERS
+from cdfsl_jax.testing import check_method
+from tests.plugin import mlp
 
 SINK_OPTIONS = {
     "tir": cdfsl.TirConfig(blocks="1,2"),
@@ -35,12 +39,18 @@ CASES = {
     ),
     "fast": ("clip dinov2", cdfsl.Fast(transductive=True, partner_views=1, rounds=2)),
     "protonet": ("pe_core", cdfsl.ProtoNet()),
+    "tim": ("dinov2", cdfsl.Tim()),
+    "tip_adapter": ("clip", cdfsl.TipAdapter()),
     "zero_shot": ("pe_core", cdfsl.ZeroShot()),
 }
 
 
+def backbones_of(models, names):
+    return [cdfsl.load_backbone(cdfsl.ModelConfig(models.get(name, name))) for name in names.split()]
+
+
 def build(models, names, recipe):
-    backbone, *partner = (cdfsl.load_backbone(cdfsl.ModelConfig(models.get(name, name))) for name in names.split())
+    backbone, *partner = backbones_of(models, names)
     return recipe.build(cdfsl.Setting(backbone, ("red", "green", "deep blue"), 3, 2, 4, *partner))
 
 
@@ -71,21 +81,53 @@ def test_the_cases_cover_everything():
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_states_keep_their_shapes_gradients_are_finite_and_vmap_equals_a_loop(models, case):
+def test_every_built_in_method_keeps_the_contract(models, case):
+    names, recipe = CASES[case]
+    check_method(
+        replace(recipe, augment=False) if isinstance(recipe, cdfsl.Finetune) else recipe, *backbones_of(models, names)
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", [name for name, (_, recipe) in CASES.items() if isinstance(recipe, cdfsl.Finetune)])
+def test_a_step_trains_every_adapter_and_only_a_sink_that_learns(models, case):
     method = build(models, *CASES[case])
-    images = np.random.default_rng(0).integers(0, 256, (2, 10, 16, 16, 3), np.uint8)
-    images[:, 0] = 0  # Equal patches give ties and zero variances.
-    keys, episode = jax.random.split(jax.random.key(0)), jax.jit(episode_of(method))
-    first, state, losses, logits = jax.jit(jax.vmap(episode, (None, 0, 0)))(method.frozen, images, keys)
-    assert structure(first) == structure(state)
-    assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves((state, losses, logits)))
-    for place in range(2):
-        _, _, loss, alone = episode(method.frozen, images[place], keys[place])
-        np.testing.assert_allclose(losses[place], loss, atol=1e-4)
-        np.testing.assert_allclose(logits[place], alone, atol=2e-3)
-    for name, before in getattr(first, "adapters", {}).items():
+    images = np.random.default_rng(0).integers(0, 256, (10, 16, 16, 3), np.uint8)
+    first, state, _, _ = jax.jit(episode_of(method))(method.frozen, images, jax.random.key(0))
+    for name, before in first.adapters.items():
         is_trained = name != "sink" or case == "registers"
         assert (optax.tree.norm(optax.tree.sub(state.adapters[name], before)) > 1e-5) == is_trained
+
+
+def by_colour(frozen, state, task, queries):
+    return queries / 50
+
+
+@pytest.mark.parametrize(
+    ("faults", "message"),
+    [
+        (
+            {"init": lambda *_: jnp.zeros(1), "step": lambda f, state, *_: (jnp.tile(state, 2), 0.0), "steps": 1},
+            "shapes",
+        ),
+        ({"init": lambda *_: 0, "step": lambda f, state, *_: (state + 0.5, 0.0), "steps": 1}, "types"),
+        ({"step": lambda f, state, *_: (state, jnp.nan), "steps": 1}, "finite"),
+        ({"predict": lambda *a: by_colour(*a)[:, :2]}, "queries, way"),
+        ({"predict": lambda *a: by_colour(*a).at[0, 0].add(3), "transductive": True}, "order"),
+        ({"predict": lambda *a: by_colour(*a) - by_colour(*a).mean(axis=0)}, "other images"),
+        (
+            {"predict": lambda *a: by_colour(*a) - by_colour(*a).mean(axis=0), "predict_unseen": by_colour},
+            "other queries",
+        ),
+        ({"encode": lambda f, images: (images - images.mean(axis=0)).mean(axis=(1, 2))}, "encoded with it"),
+        ({"init": lambda f, task, key: task.queries.mean()}, "inductive"),
+        ({"predict": cdfsl.Predictor(lambda f, s, task, queries: queries + task.support[0], lambda *_: {})}, "needs"),
+    ],
+)
+def test_the_check_finds_each_kind_of_fault(faults, message):
+    parts = {"predict": by_colour, "encode": lambda frozen, images: images.mean(axis=(1, 2))} | faults
+    with pytest.raises(AssertionError, match=message):
+        check_method(SimpleNamespace(build=lambda setting: cdfsl.Method(**parts)), mlp(cdfsl.ModelConfig()))
 
 
 @pytest.mark.slow

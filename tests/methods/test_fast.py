@@ -11,8 +11,8 @@ from sklearn.linear_model import Ridge
 from sklearn.preprocessing import normalize
 
 import cdfsl_jax as cdfsl
-from cdfsl_jax.methods import descriptors
-from cdfsl_jax.methods.ridge import Examples, solve
+from cdfsl_jax.methods.fast import descriptors
+from cdfsl_jax.methods.fast.ridge import Examples, solve
 from tests.helpers import small_experiment
 
 
@@ -60,7 +60,7 @@ REGRESSION = cdfsl.Fast(descriptors="mean").regression(3, has_partner=False)
 
 
 def transductive(task):
-    return REGRESSION.predict(None, REGRESSION.fit(None, task, None), task, task.queries)
+    return REGRESSION.predict_fitted(None, REGRESSION.fit(None, task, None), task, task.queries)
 
 
 def inductive(task):

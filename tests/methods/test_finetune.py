@@ -1,4 +1,4 @@
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import jax
 import numpy as np
@@ -137,3 +137,22 @@ def test_what_cannot_work_is_refused_before_weights_load(models, family, names, 
     backbone = replace(load_backbone(ModelConfig(models[family])), load_weights=pytest.fail)
     with pytest.raises(InputError, match=message):
         replace(RECIPE, **options).build(Setting(backbone, names, way=2, shot=1, microbatch=1))
+
+
+@dataclass(frozen=True)
+class Spread(Finetune):
+    def support_loss(self, logits, embeddings, labels):
+        return super().support_loss(logits, embeddings, labels) + self.steps * embeddings.var(axis=0).mean()
+
+
+def test_a_loss_over_the_whole_batch_has_its_gradient_in_microbatches_too(models):
+    def gradient(recipe, microbatch):
+        tuner, task, state = start(models["clip"], recipe, microbatch=microbatch)
+        result = jax.jit(tuner.loss_and_gradient)(tuner.frozen, state.adapters, task, jax.random.key(0))
+        return np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(result)])
+
+    options = {"adapters": "lora_vision", "sink": "none", "lora": RECIPE.lora}
+    plain, whole = gradient(Finetune(**options), 3), gradient(Spread(steps=1, **options), 7)
+    np.testing.assert_allclose(gradient(Spread(steps=0, **options), 3), plain, atol=1e-5)
+    np.testing.assert_allclose(gradient(Spread(steps=1, **options), 3), whole, atol=1e-5)
+    assert np.abs(whole - plain)[1:].max() > 1e-3

@@ -4,9 +4,10 @@ import jax
 import numpy as np
 import pytest
 
-from cdfsl_jax.methods.adapters import LoraConfig
-from cdfsl_jax.methods.finetune import Finetune
-from cdfsl_jax.methods.method import Setting, Task
+from cdfsl_jax.adaptation.adapters import LoraConfig
+from cdfsl_jax.adaptation.recipe import Setting
+from cdfsl_jax.core.method import Task
+from cdfsl_jax.methods.tuning.finetune import Finetune
 from cdfsl_jax.models.loading import ModelConfig, load_backbone
 
 pytestmark = pytest.mark.slow
@@ -72,5 +73,5 @@ def test_scoring_text_and_sum_scores(backbone, expected):
     tuner, task, state, queries = start(backbone, expected, "tir")
     texts = tuner.text.finish(tuner.frozen["text"], state.adapters, task.classes, None)
     assert_matches(texts.penultimate, expected["tir/text_block10"])
-    sums = tuner.vision.adapted(tuner.frozen["vision"], state.adapters, texts).run(queries).carry
+    sums = tuner.vision.vision_pass(tuner.frozen["vision"], state.adapters, texts).run(queries).carry
     np.testing.assert_array_equal(sums, [expected["tir/sum_block8"], expected["tir/sum_block10"]])

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from cdfsl_jax import InputError, ModelConfig, load_backbone
-from cdfsl_jax.models.rotary import Rotary
+from cdfsl_jax.models.positions import Rotary
 from tests.helpers import import_oracle
 
 

@@ -6,6 +6,7 @@ import pytest
 from cdfsl_jax.models.lora import Lora
 from cdfsl_jax.models.sublayers import TransformerSpec
 from cdfsl_jax.models.transformer import Transformer
+from cdfsl_jax.models.vit import VisionTransformer
 
 TRANSFORMER = Transformer(TransformerSpec(width=8, depth=4, heads=2, mlp_width=16, activation="gelu", epsilon=1e-6))
 TOKENS = np.random.default_rng(0).normal(size=(2, 5, 8)).astype(np.float32)
@@ -52,3 +53,14 @@ def test_dropout_has_its_rate_and_independent_masks_for_q_k_and_v():
     np.testing.assert_allclose((updates == 0).mean(axis=1), 0.25, atol=0.015)
     np.testing.assert_allclose(np.corrcoef(updates), np.eye(12), atol=0.04)
     np.testing.assert_array_equal(lora.update(identity, jnp.ones((1, 2, 64)), None), 1)
+
+
+def test_registers_before_the_patches_act_as_the_same_tokens_after_them():
+    vit = VisionTransformer(TRANSFORMER.spec, 8, 4, "class_token", registers=3)
+    pixels = np.random.default_rng(0).normal(size=(2, 8, 8, 3))
+    weights = jax.jit(vit.init)(jax.random.key(0), pixels)
+    plain = vit.clone(registers=0).bind(weights)
+    wanted = plain.finish(plain.append(plain.embed(pixels), weights["params"]["register_tokens"]))
+    np.testing.assert_allclose(vit.apply(weights, pixels), wanted, atol=1e-5)
+    np.testing.assert_array_equal(vit.bind(weights).embed(pixels)[:, vit.patch_tokens], plain.embed(pixels)[:, 1:])
+    assert np.abs(plain(pixels) - wanted).max() > 1e-3

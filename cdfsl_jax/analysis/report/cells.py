@@ -7,10 +7,9 @@ from typing import Any, NamedTuple
 
 from cdfsl_jax.analysis.comparison import pair
 from cdfsl_jax.analysis.report.grid import Grid, method_settings
-from cdfsl_jax.analysis.report.published import find_published
-from cdfsl_jax.analysis.report.runs import Run
+from cdfsl_jax.analysis.report.runs import Run, find_published
+from cdfsl_jax.core.errors import InputError
 from cdfsl_jax.engine.results import mean_and_interval
-from cdfsl_jax.errors import InputError
 
 _EPISODE_KEYS = ("seed", "episodes.way", "episodes.shot", "episodes.query", "episodes.dirichlet")
 

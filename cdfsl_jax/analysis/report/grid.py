@@ -1,22 +1,30 @@
-"""Finds runs, and arranges them as methods by data sets."""
+"""Arranges runs as methods by data sets: by their settings, or by the `NAME.sweep.json` that a launcher leaves."""
 
 import json
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from cdfsl_jax.analysis.report.manifest import SUFFIX, Entry, read_manifest
 from cdfsl_jax.analysis.report.runs import Run, read_run
-from cdfsl_jax.engine.episode_log import log_paths
-from cdfsl_jax.errors import require
+from cdfsl_jax.core.errors import InputError, require
+from cdfsl_jax.core.files import read_versioned, write_json
+from cdfsl_jax.engine.workdir import log_paths
 
 Grid = dict[str, dict[str, Run | None]]
 """By row and data set. None is a sweep's run that has not started."""
 
 _DATA_KEYS = ("data.name", "data.root", "data.table", "data.class_names", "data.split")
 _LEVELS = 4
+FORMAT = 1
+SUFFIX = ".sweep.json"
+
+
+class Entry(NamedTuple):
+    row: str
+    data: str
+    workdir: Path
 
 
 def read_grid(paths: Sequence[Path]) -> Grid:
@@ -84,3 +92,18 @@ def _data_names(runs: list[Run]) -> list[str]:
         )
     copies = {name: list(dict.fromkeys(mark for other, mark in names if other == name)) for name, _ in names}
     return [f"{name} (copy {copies[name].index(mark) + 1})" if copies[name][1:] else name for name, mark in names]
+
+
+def write_manifest(path: Path, entries: Iterable[Entry]) -> None:
+    """Work directories are stored relative to the file, so that the whole folder can move."""
+    runs = [entry._asdict() | {"workdir": entry.workdir.relative_to(path.parent).as_posix()} for entry in entries]
+    write_json(path, {"format": FORMAT, "runs": runs})
+
+
+def read_manifest(path: Path) -> list[Entry]:
+    damaged = f"{path} is damaged. Launch its sweep again, which writes it anew."
+    content = read_versioned(path, FORMAT, damaged)
+    try:
+        return [Entry(str(run["row"]), str(run["data"]), path.parent / run["workdir"]) for run in content["runs"]]
+    except (KeyError, TypeError) as error:
+        raise InputError(damaged) from error

@@ -1,54 +1,33 @@
-"""A report as one HTML page that needs no other file and runs no script."""
+"""A report as one HTML page, with its plots, that needs no other file and runs no script."""
 
 import base64
 import html
+import io
+import textwrap
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from importlib import resources
+from typing import Any
 
-from cdfsl_jax.analysis.report import figures
+from cdfsl_jax.analysis.plotting import figure_into
 from cdfsl_jax.analysis.report.cells import Cell, Report
 from cdfsl_jax.analysis.report.runs import CURVES, Run
 from cdfsl_jax.analysis.report.tables import Line, Table, label_of, marks_of, printable, tables_of
 
 _MAX_MATRIX_CLASSES = 50
 _LISTED_CONFUSIONS = 30
-_HEAD = """<!DOCTYPE html>
-<html lang="en">
-<meta charset="utf-8">
-<meta name="viewport" content="width=device-width, initial-scale=1">
-<meta http-equiv="Content-Security-Policy" content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">
-<title>Few-shot results</title>
-<style>
-body { font: 15px/1.45 system-ui, sans-serif; max-width: 75rem; margin: 2rem auto; padding: 0 1rem; color: #1c1c1c }
-h2 { font-size: 1.15rem; margin-top: 2rem }
-img { max-width: 100% }
-.scroll { overflow-x: auto }
-table { border-collapse: collapse; font-variant-numeric: tabular-nums }
-th, td { padding: .25rem .7rem; text-align: left }
-td { white-space: nowrap }
-thead th { border-bottom: 2px solid #444; vertical-align: bottom }
-tbody tr { border-top: 1px solid #ddd }
-tbody th { font-weight: normal }
-tr.reported { border: 0; color: #666; font-style: italic }
-tr.reported th { padding-left: 1.6rem }
-.note { color: #555; font-size: .9rem; margin: .3rem 0; overflow-wrap: anywhere }
-details { border-top: 1px solid #ddd; padding: .4rem 0 }
-summary { cursor: pointer }
-details table { margin: .6rem 0; font-size: .85rem }
-.matrix td { text-align: center; padding: .25rem .45rem }
-.matrix thead th { padding: .25rem .1rem; font-weight: normal; text-align: center }
-.matrix thead span { writing-mode: vertical-rl; transform: rotate(180deg); max-height: 12rem; text-align: left }
-</style>
-<h1>Few-shot results</h1>"""
+_PANELS_A_ROW = 4
+_COLOURS = 10
+_DASHES = ("-", "--", ":", "-.")
 
 
 def as_html(report: Report) -> str:
-    parts = [_HEAD]
+    parts = [resources.files(__package__).joinpath("head.html").read_text()]
     for table in tables_of(report):
         parts += [_tag("h2", table.title), _table(table), *(_note(note) for note in table.notes)]
-    parts += [_tag("h2", "Accuracy and intervals"), _image(figures.draw_accuracies(report), "Accuracy by data set")]
+    parts += [_tag("h2", "Accuracy and intervals"), _image(draw_accuracies(report), "Accuracy by data set")]
     for name, title in CURVES.items():
-        if svg := figures.draw_curves(report, name):
+        if svg := draw_curves(report, name):
             parts += [_tag("h2", f"{title}: the mean over episodes"), _image(svg, title)]
     parts.append(_tag("h2", "Each run: confusion matrix and protocol"))
     for row in report.rows:
@@ -117,3 +96,59 @@ def _note(text: str) -> str:
 
 def _tag(name: str, text: str, attributes: str = "") -> str:
     return f"<{name}{attributes}>{html.escape(printable(text))}</{name}>"
+
+
+def draw_accuracies(report: Report) -> bytes:
+    """A panel for each data set, with a line for each method."""
+    svg, labels = io.BytesIO(), [_short(label_of(row)) for row in report.rows]
+    lines = -(-len(report.data_sets) // _PANELS_A_ROW)
+    across = min(len(report.data_sets), _PANELS_A_ROW)
+    with figure_into(svg, 3.5 + 2 * across, lines * (0.3 * len(labels) + 0.9) + 0.4, "svg") as figure:
+        handles: dict[str, Any] = {}
+        for column, data in enumerate(report.data_sets):
+            axes = figure.add_subplot(lines, across, column + 1, title=_short(data), xlabel="Accuracy, %")
+            for place, cell in enumerate(row.cells[column] for row in report.rows):
+                if cell.accuracy:
+                    mean, ci95 = cell.accuracy
+                    handles["measured, with its 95% interval"] = axes.errorbar(
+                        mean, place, xerr=ci95, fmt="o", color="C0", capsize=3, markersize=4
+                    )
+                    axes.annotate(marks_of(cell), (mean, place), (3, 3), textcoords="offset points")
+                if cell.reported:
+                    (handles["reported by the paper"],) = axes.plot(cell.reported.mean, place, "x", color="C3")
+            axes.set_ylim(len(labels) - 0.5, -0.7)
+            axes.set_yticks(range(len(labels)), labels)
+            axes.tick_params(left=False, labelleft=column % across == 0)
+            axes.hlines(range(len(labels)), 0, 1, "0.92", transform=axes.get_yaxis_transform(), zorder=0)
+        figure.legend(handles.values(), handles, loc="outside lower center", ncols=2, frameon=False)
+    return svg.getvalue()
+
+
+def draw_curves(report: Report, name: str) -> bytes | None:
+    """None if no run has that curve."""
+    panels: dict[str, list[tuple[int, Any]]] = {}
+    for place, row in enumerate(report.rows):
+        for data, cell in zip(report.data_sets, row.cells, strict=False):
+            if cell.run and name in cell.run.curves:
+                panels.setdefault(data, []).append((place, cell.run.curves[name]))
+    if not panels:
+        return None
+    svg, shown = io.BytesIO(), {place for curves in panels.values() for place, _ in curves}
+    lines, across = -(-len(panels) // _PANELS_A_ROW), min(len(panels), _PANELS_A_ROW)
+    with figure_into(svg, max(2.8 * across, 7), 2.6 * lines + 0.11 * len(shown) + 0.3, "svg") as figure:
+        handles: dict[int, Any] = {}
+        for column, (data, curves) in enumerate(panels.items()):
+            axes = figure.add_subplot(lines, across, column + 1, title=_short(data), xlabel="Step")
+            axes.set_ylabel(CURVES[name] if column % across == 0 else "")
+            axes.locator_params("x", integer=True, nbins=6)
+            for place, curve in curves:
+                dashes = _DASHES[place // _COLOURS % len(_DASHES)]
+                style = {"color": f"C{place % _COLOURS}", "marker": "o" if len(curve) == 1 else "", "linestyle": dashes}
+                (handles[place],) = axes.plot(curve, **style)  # type: ignore[arg-type]
+        labels = [_short(report.rows[place].name) for place in handles]
+        figure.legend(handles.values(), labels, loc="outside lower center", ncols=2, frameon=False)
+    return svg.getvalue()
+
+
+def _short(name: str) -> str:
+    return textwrap.fill(printable(name), 50, max_lines=2, placeholder=" ...")

@@ -1,18 +1,23 @@
-"""What a report needs of one work directory. It reads the episodes, since `results.json` lags behind a running job."""
+"""What a report needs of one work directory, and the figure of a paper that belongs beside it."""
 
+import csv
 from collections import Counter
 from dataclasses import dataclass
+from functools import cache
+from importlib import resources
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from cdfsl_jax.adaptation.interventions.tir import TirConfig
 from cdfsl_jax.analysis.comparison import Score
-from cdfsl_jax.engine.episode_log import read_episodes
-from cdfsl_jax.engine.workdir import read_config, settings_in
-from cdfsl_jax.errors import InputError, first_line
+from cdfsl_jax.core.errors import InputError, first_line
+from cdfsl_jax.data.locating import letters
+from cdfsl_jax.engine.workdir import read_config, read_episodes, settings_in
 
 CURVES = {"losses": "Training loss", "accuracy_by_step": "Accuracy of the pseudo-labels, %"}
+_TABLE_3_MODELS = {"SigLIP2": "google/siglip2-base-patch16-224", "PE-Core": "timm/PE-Core-B-16"}
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,6 +39,7 @@ class Run:
 
 
 def read_run(directory: Path) -> Run:
+    """From the episodes, since `results.json` lags behind a running job."""
     config = read_config(directory)
     scores: dict[int, Score] = {}
     totals: dict[str, Any] = {}
@@ -53,3 +59,54 @@ def read_run(directory: Path) -> Run:
         raise InputError(f"The run in {directory} is damaged ({first_line(error)}). Leave it out.") from error
     curves = {name: total / len(scores) for name, total in totals.items()}
     return Run(directory, settings_in(config), inputs, count, scores, curves, confusion)
+
+
+class Published(NamedTuple):
+    source: str
+    accuracy: float
+    ci95: float | None
+    keys: frozenset[str]
+    """The settings in which the paper's own row departs from its main protocol, and the run does so too."""
+
+
+def find_published(run: Run) -> Published | None:
+    """The figure for the same method, backbone family, shots and data set. The run may differ in anything else."""
+    settings, backbone = run.settings, _backbone(run)
+    if settings["episodes.way"] != 5 or settings.get("method.tir.target", "residual") != "residual":
+        return None
+    rows = [row for row in _rows() if row.get(settings["data.name"]) and _matches(row, settings, backbone)]
+    if not rows:
+        return None
+    row = max(rows, key=lambda row: bool(row["adapters"]))
+    keys = {"method.sink", "method.tir.weights", *["method.adapters"] * bool(row["adapters"])}
+    if settings["model.name"].partition("@")[0] == _TABLE_3_MODELS.get(backbone):
+        keys.add("model.name")
+    accuracy, *ci95 = map(float, row[settings["data.name"]].split())
+    return Published(row["source"], accuracy, ci95[0] if ci95 else None, frozenset(keys))
+
+
+def _backbone(run: Run) -> str:
+    """Its family, by its name. Any other model is set beside its paper's main one, and flagged as differing."""
+    if run.inputs["paper"] == "AWCoL":
+        return "ResNet10"
+    name = letters(run.settings["model.name"])
+    return next((family for family in _TABLE_3_MODELS if letters(family) in name), "CLIP")
+
+
+def _matches(row: dict[str, str], settings: dict[str, Any], backbone: str) -> bool:
+    ours = settings["method.name"], backbone, str(settings["episodes.shot"]), settings.get("method.sink", "")
+    return (
+        (row["method"], row["backbone"], row["shot"], row["sink"]) == ours
+        and row["adapters"] in ("", settings.get("method.adapters"))
+        and (not row["weights"] or _weights(row["weights"]) == _weights(settings["method.tir.weights"]))
+    )
+
+
+def _weights(table: str) -> list[float]:
+    return TirConfig(weights=table).weight_by_sum(5)
+
+
+@cache
+def _rows() -> list[dict[str, str]]:
+    """A cell is an accuracy, followed by its 95% interval if the paper gives one."""
+    return list(csv.DictReader(resources.files(__package__).joinpath("published.csv").read_text().splitlines()))

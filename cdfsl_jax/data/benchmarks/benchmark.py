@@ -6,12 +6,12 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
 
+from cdfsl_jax.core.errors import InputError, abridge, counted, require
 from cdfsl_jax.data.dataset import Dataset
 from cdfsl_jax.data.file_lists import LIST_NAMES, place_list, read_list
 from cdfsl_jax.data.listing import Listing, Request
 from cdfsl_jax.data.locating import NotFoundError, letters
 from cdfsl_jax.data.scanning import list_folder
-from cdfsl_jax.errors import InputError, abridge, counted, require
 
 _LIST_LEVELS = 2
 
@@ -105,8 +105,3 @@ class Benchmark:
                 level = [
                     folder / name for folder in level if os.access(folder, os.R_OK) for name in list_folder(folder)[0]
                 ]
-
-
-def in_split(index: int, split: str) -> bool:
-    """Tseng et al.'s division of a list of classes, by their index from 0."""
-    return {"train": index % 2 == 0, "val": index % 4 == 1, "test": index % 4 == 3}[split]

@@ -6,7 +6,7 @@ from importlib.util import find_spec
 
 import pytest
 
-from cdfsl_jax.commands import report
+from cdfsl_jax.cli import report
 from tests.analysis.report.made_up import write_run
 
 pytestmark = pytest.mark.slow

@@ -8,7 +8,7 @@ from scipy import stats
 
 import cdfsl_jax as cdfsl
 from cdfsl_jax.analysis.report.runs import read_run
-from cdfsl_jax.commands import report
+from cdfsl_jax.cli import report
 from tests.analysis.report.made_up import write_run
 from tests.helpers import small_experiment
 from tests.plugin import MeanColour
@@ -58,8 +58,10 @@ def test_a_real_run_has_the_figures_of_its_results(models, colours, tmp_path, ce
     (cell,) = cells(tmp_path / "run")
     assert numbers(cell, "accuracy", "ci95") == [results["accuracy"], results["ci95"]]
     assert cell["data"] == colours.name
-    assert "episodes.way" in cell["differs_in"]
-    assert f"± {results['ci95']:.2f}†" in capsys.readouterr().out
+    assert not cell["differs_in"]  # A user's own method has no paper to depart from.
+    printed = capsys.readouterr().out
+    assert f"± {results['ci95']:.2f}" in printed
+    assert "†" not in printed
 
 
 @pytest.mark.parametrize("change", [{"episodes": "other"}, {"classes": ("a", "b", "c", "d", "e")}])

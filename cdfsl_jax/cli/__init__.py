@@ -1,0 +1,35 @@
+"""usage: cdfsl COMMAND ...
+
+  run         run few-shot episodes or a pre-training; the same as python -m cdfsl_jax.main
+  fit         make a classifier from a folder of examples
+  predict     label images with such a classifier
+  check-data  inspect a data set before a run
+  analyze     measure attention sinks before and after fine-tuning
+  launch      run a sweep locally, on Slurm or on a TPU VM
+  report      turn runs into a table of methods by data sets
+
+Add --help after a command for its options.
+"""
+
+import importlib
+from collections.abc import Sequence
+from contextlib import suppress
+
+from cdfsl_jax.cli.arguments import HelpShown
+from cdfsl_jax.cli.process import exit_after
+from cdfsl_jax.core.errors import require_choice
+
+_COMMANDS = ("run", "fit", "predict", "check-data", "analyze", "launch", "report")
+
+
+def dispatch(argv: Sequence[str]) -> None:
+    if not argv or argv[0] in ("-h", "--help"):
+        print(__doc__)
+        return
+    require_choice("The command", argv[0], _COMMANDS)
+    with suppress(HelpShown):
+        importlib.import_module(f"cdfsl_jax.cli.{argv[0].replace('-', '_')}").run(argv[1:])
+
+
+def main() -> None:
+    exit_after(dispatch)

@@ -1,0 +1,3 @@
+from cdfsl_jax.cli import main
+
+main()

@@ -1,0 +1,44 @@
+"""usage: cdfsl check-data NAME ROOT [--sheet=FILE.png] [--quick] [--split=SPLIT] [--table=FILE]
+
+Lists the classes beside the expected ones, the shots that are possible, and unreadable and duplicate images.
+NAME, ROOT, --split and --table are the data.* keys of a config.
+
+  --sheet  also draw a few images of each class
+  --quick  do not read the images
+
+A partial copy and duplicates are warnings. The wrong data set and unreadable images are errors.
+"""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from cdfsl_jax.analysis import data_check
+from cdfsl_jax.analysis.plotting import contact_sheet
+from cdfsl_jax.cli.arguments import read_arguments
+from cdfsl_jax.core.errors import require
+from cdfsl_jax.data.sources import DataConfig
+
+
+def run(argv: Sequence[str]) -> None:
+    values, arguments, _ = read_arguments(__doc__, argv, sheet="", split="auto", table="", quick=False)
+    require(len(arguments) in (1, 2), "Give a name and a folder, as in: cdfsl check-data eurosat data/EuroSAT")
+    sheet = Path(values.sheet).expanduser()
+    require(
+        not values.sheet or (sheet.suffix.lower() in (".png", ".jpg", ".jpeg") and sheet.parent.is_dir()),
+        f"--sheet cannot be {sheet}. Name a .png or .jpg file in a folder that exists.",
+    )
+    name, root = (*arguments, "")[:2]
+    config = DataConfig(name, root, split=values.split, table=values.table)
+
+    splits, absent = data_check.load_splits(config)
+    for split, dataset in splits.items():
+        print(*data_check.describe_split(name, split, dataset), "", sep="\n", flush=True)
+    for message in absent:
+        print(f"Warning: {message}")
+    if values.sheet:
+        contact_sheet(splits.values()).save(sheet)
+        print(f"Contact sheet: {sheet}")
+    if not values.quick:
+        faults = data_check.find_image_faults(splits)
+        print(*data_check.describe_faults(faults), sep="\n", flush=True)
+        require(not faults.unreadable, "Some images cannot be read. Replace or remove those listed above.")

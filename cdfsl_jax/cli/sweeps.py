@@ -1,0 +1,143 @@
+"""Turns a sweep into jobs: the config, the flags and the work directory of each of its cells."""
+
+import logging
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from absl.flags import FlagValues
+from flax import traverse_util
+
+from cdfsl_jax.analysis.report.grid import SUFFIX, Entry
+from cdfsl_jax.cli.arguments import override_config, unknown_flag
+from cdfsl_jax.config import Sweep, find_file, load_config, load_sweep, to_experiment, to_pretraining
+from cdfsl_jax.core.errors import InputError, abridge, require, require_choice
+from cdfsl_jax.data.benchmarks import BENCHMARKS
+from cdfsl_jax.data.locating import letters
+from cdfsl_jax.launching.plan import Campaign, Job
+from cdfsl_jax.models.pretrained import DEFAULT_WORKDIR
+from cdfsl_jax.training.settings import Pretraining
+
+_PRETRAINING_FOLDER = "pretrain"
+_OTHER_FOLDER_NAMES = {
+    "cropdiseases": ("cropdisease", "plantvillage", "plantdisease"),
+    "chestx": ("chestxray", "chestxrays"),
+    "cars": ("stanfordcars",),
+    "places": ("placesstandard",),
+}
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Request:
+    """What the user gave the launcher."""
+
+    workdir: Path
+    data: Path | None = None
+    settings: Mapping[str, str] = field(default_factory=dict)
+    """Config keys for every row that has them."""
+    pretraining_settings: Mapping[str, str] = field(default_factory=dict)
+
+
+def plan_campaign(sweep_files: list[str], request: Request) -> Campaign:
+    jobs: dict[Path, Job] = {}
+    manifests: dict[Path, list[Entry]] = {}
+    known_keys: set[str] = set()
+
+    def add(job: Job) -> None:
+        require(
+            jobs.setdefault(job.workdir, job).description == job.description,
+            f"Two rows with different settings would share {job.workdir}. Rename one of them.",
+        )
+
+    for argument in sweep_files:
+        (path, preset), sweep = find_file(argument, "sweeps"), load_sweep(argument)
+        manifest = request.workdir / (_folder_name(f"{path.stem} {preset}") + SUFFIX)
+        require(manifest not in manifests, f"Two sweeps are called {path.stem}. Give each once, or rename one.")
+        entries = manifests[manifest] = []
+        if sweep.pretrain:
+            add(_pretraining_job(_absolute(sweep.pretrain, path.parent), request))
+        for row in sweep.rows:
+            config = _absolute(sweep.rows[row].get("config", sweep.config), path.parent)
+            defaults = traverse_util.flatten_dict(load_config(config).to_dict(), sep=".")
+            known_keys |= defaults.keys()
+            settings = _row_settings(sweep, row, defaults, request)
+            for data in sweep.data:
+                workdir = request.workdir / _folder_name(row) / _folder_name(data)
+                require(workdir not in (e.workdir for e in entries), f"{path} has {row} on {data} twice. Rename one.")
+                own = dict(sweep.data[data]) if isinstance(sweep.data, Mapping) else {}
+                located = {} if "data.name" in own else _data_settings(data, request.data)
+                add(_job(f"{row} in {path.name}", config, settings | located | own, workdir))
+                entries.append(Entry(row, data, workdir))
+    for key in request.settings:
+        require(key not in ("data.name", "data.root"), f"A sweep sets {key} itself. Give the parent folder as --data.")
+        if key not in known_keys:
+            raise InputError(unknown_flag(f"config.{key}", [f"config.{known}" for known in known_keys]))
+    has_pretraining = any(isinstance(job.description, Pretraining) for job in jobs.values())
+    require(has_pretraining or not request.pretraining_settings, "No sweep has a pre-training. Leave out --pretrain.*.")
+    return Campaign(request.workdir, list(jobs.values()), manifests)
+
+
+def _row_settings(sweep: Sweep, row: str, defaults: dict[str, Any], request: Request) -> dict[str, Any]:
+    """A row's own keys come before the user's flags, or its name would no longer be true."""
+    own = {key: value for key, value in sweep.rows[row].items() if key != "config"}
+    if kept := own.keys() & request.settings.keys():
+        logger.info("%s keeps its own %s.", row, abridge(sorted(kept)))
+    settings = {**sweep.settings, **{key: value for key, value in request.settings.items() if key in defaults}, **own}
+    for key in ("model.name", "partner.name"):
+        model = Path(settings.get(key, defaults.get(key, "")))
+        if sweep.pretrain and model.is_relative_to(DEFAULT_WORKDIR):
+            settings[key] = request.workdir / _PRETRAINING_FOLDER / model.relative_to(DEFAULT_WORKDIR)
+    return settings
+
+
+def _pretraining_job(config: str, request: Request) -> Job:
+    settings, data = dict(request.pretraining_settings), load_config(config).data
+    if not settings.get("data.root", data.root):
+        settings |= _data_settings(settings.get("data.name", data.name), request.data)
+    return _job("The pre-training", config, settings, request.workdir / _PRETRAINING_FOLDER)
+
+
+def _job(name: str, config_name: str, settings: Mapping[str, Any], workdir: Path) -> Job:
+    """Reads the flags as the job itself will, so that a mistake shows before anything is submitted."""
+    config, flags = load_config(config_name), [f"--config.{key}={value}" for key, value in settings.items()]
+    try:
+        override_config(config, FlagValues(), flags)
+        description = to_pretraining(config) if "training" in config else to_experiment(config)
+    except InputError as error:
+        raise InputError(f"{name}: {error}") from error
+    return Job(description, workdir, (f"--config={config_name}", *flags, f"--workdir={workdir}"))
+
+
+def _data_settings(name: str, parent: Path | None) -> dict[str, Any]:
+    if name == "digits" or ":" in name:
+        return {"data.name": name}
+    folders = sorted(filter(Path.is_dir, parent.iterdir())) if parent else []
+    if name not in BENCHMARKS:
+        require(parent, f"Add --data=DIR, the folder that holds {name}.")
+        require_choice("A sweep's data set", name, [*(folder.name for folder in folders), *BENCHMARKS])
+        return {"data.name": "folder", "data.root": next(folder for folder in folders if folder.name == name)}
+    spellings = (name, *_OTHER_FOLDER_NAMES.get(name, ()))
+    found = [folder for folder in folders if re.sub(r"\d", "", letters(folder.name)) in spellings]
+    found = [folder for folder in found if letters(folder.name) == name] or found
+    require(len(found) <= 1, f"Each of {abridge(found)} could be {name}. Keep one of them in {parent}.")
+    cure = f"Put it there, or a link to it; it comes from {BENCHMARKS[name].source}."
+    require(
+        found or BENCHMARKS[name].download,
+        f"{parent} has no folder called {name}. {cure}" if parent else f"Add --data=DIR, the folder that holds {name}.",
+    )
+    return {"data.name": name, "data.root": found[0] if found else ""}
+
+
+def _absolute(config: str, beside: Path) -> str:
+    path, preset = find_file(config, beside=beside)
+    return f"{path.absolute()}:{preset}" if preset else str(path.absolute())
+
+
+def _folder_name(name: str) -> str:
+    folder = re.sub(r"[^\w.]+", "_", name.lower()).strip("_.")
+    require(0 < len(folder.encode()) <= 200, f"The name {name!r} must hold a letter or a digit, and at most 200 bytes.")
+    return folder

@@ -1,0 +1,1 @@
+"""What all other parts rest on. It knows nothing of images or models."""

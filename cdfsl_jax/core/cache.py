@@ -1,0 +1,173 @@
+"""Files that only save time: features, converted weights and programs. Any of them may be deleted at any moment.
+
+An entry appears by renaming and ends in a checksum, so processes share the folder without locks, and a torn entry
+counts as absent. Past the size limit, those that were used longest ago are removed.
+"""
+
+import hashlib
+import json
+import logging
+import math
+import os
+import uuid
+import zlib
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from functools import cache
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from cdfsl_jax.core.errors import require
+
+COMPILED, FEATURES, DERIVED = "compiled", "features-v1", "derived"
+ALIGNMENT = 64
+"""XLA on a CPU uses an array in place if it starts at a multiple of this, and copies any other."""
+_DEFAULT_GIGABYTES = "20"
+_SLACK = 0.1  # The share of the limit that a process writes between two looks at the whole folder.
+_MAPPED_BYTES = 1 << 22  # A map holds a file descriptor, which the many small entries cannot each have.
+_LIBRARIES = ("jax", "jaxlib", "flax", "optax", "einops", "numpy", "transformers", "tokenizers")
+# Read on import: a file that is edited later is not the code that runs.
+_SOURCE = hashlib.sha256(b"".join(map(Path.read_bytes, sorted(Path(__file__).parents[1].rglob("*.py"))))).hexdigest()
+
+logger = logging.getLogger(__name__)
+_room: dict[Path, float] = {}
+_unwritable: set[Path] = set()
+
+
+def cache_folder() -> Path:
+    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "cdfsl_jax"
+    return Path(os.environ.get("CDFSL_CACHE") or default).expanduser().absolute()
+
+
+def size_limit() -> float:
+    """In bytes."""
+    text, gigabytes = os.environ.get("CDFSL_CACHE_GB") or _DEFAULT_GIGABYTES, math.nan
+    with suppress(ValueError):
+        gigabytes = float(text)
+    require(gigabytes >= 0, f"CDFSL_CACHE_GB cannot be {text!r}. Give a number of gigabytes, or 0 for no cache.")
+    return gigabytes * 1e9
+
+
+def read(path: Path) -> np.ndarray | None:
+    """The bytes of an entry that is whole."""
+    try:
+        is_large = path.stat().st_size > _MAPPED_BYTES
+        content = np.asarray(np.memmap(path, mode="r")) if is_large else np.frombuffer(path.read_bytes(), np.uint8)
+    except OSError:
+        return None
+    with suppress(OSError):
+        os.utime(path)
+    return content[:-4] if size_limit() and content[-4:].tobytes() == _checksum([content[:-4]]) else None
+
+
+def write(path: Path, parts: list[Any]) -> None:
+    """Joins buffers of bytes into an entry. A failure costs only time, so it is a warning."""
+    root, size = cache_folder(), sum(map(len, parts))
+    if root in _unwritable or size > (1 - _SLACK) * size_limit():
+        return
+    draft = path.with_name(f".{uuid.uuid4().hex}")
+    try:
+        if size > _room.get(root, -1):
+            _room[root] = max(size, _SLACK * size_limit())
+            _evict(root, size_limit() - _room[root])
+        _room[root] -= size
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with draft.open("wb") as file:
+            file.writelines([*parts, _checksum(parts)])
+        draft.replace(path)
+    except OSError as error:
+        _unwritable.add(root)
+        logger.warning("Warning: the cache cannot be written (%s). Set CDFSL_CACHE to another folder.", error)
+        with suppress(OSError):
+            draft.unlink()
+
+
+def remembered(key: Any, compute: Callable[[], Any]) -> Any:
+    """`compute()`, or what it gave under the same key, source code and libraries.
+
+    The key's `repr` must cover all else that decides the value. That is JSON with arrays in it; large ones are mapped.
+    """
+    path = cache_folder() / DERIVED / hashlib.sha256(repr((_SOURCE, _versions(), key)).encode()).hexdigest()[:40]
+    if (content := read(path)) is None:
+        write(path, _pack(value := compute()))
+        if (content := read(path)) is None:
+            return value
+    return _unpack(content)
+
+
+def stamp(path: Path) -> str:
+    """Changes whenever the file does, without reading it."""
+    status = path.stat()
+    return f"{path.absolute()} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+
+
+def _pack(value: Any) -> list[Any]:
+    """The arrays, each at an aligned offset, then the JSON that refers to them, then its length."""
+    parts: list[Any] = []
+
+    def place(array: np.ndarray) -> dict[str, Any]:
+        offset = sum(map(len, parts))
+        parts.extend([np.ravel(array).view(np.uint8), bytes(-array.nbytes % ALIGNMENT)])
+        return {"__array__": [array.shape, array.dtype.name, offset]}
+
+    text = json.dumps(value, default=place).encode()
+    return [*parts, text, len(text).to_bytes(8)]
+
+
+def _unpack(content: np.ndarray) -> Any:
+    def with_arrays(node: dict[str, Any]) -> Any:
+        if "__array__" not in node:
+            return node
+        shape, dtype, offset = node["__array__"]
+        return np.ndarray(shape, dtype, content, offset)
+
+    length = int.from_bytes(content[-8:].tobytes())
+    return json.loads(content[-8 - length : -8].tobytes(), object_hook=with_arrays)
+
+
+def _checksum(parts: Iterable[Any]) -> bytes:
+    checksum = 1  # From 0, a file of zeros could pass.
+    for part in parts:
+        checksum = zlib.crc32(part, checksum)
+    return checksum.to_bytes(4)
+
+
+def _evict(root: Path, limit: float) -> None:
+    """Leaves downloaded data sets alone."""
+    entries = []
+    for folder, _, names in (found for part in (COMPILED, FEATURES, DERIVED) for found in os.walk(root / part)):
+        for path in (Path(folder, name) for name in names):
+            with suppress(FileNotFoundError):
+                status = path.stat()
+                entries.append((status.st_mtime_ns, status.st_size, path))
+    excess = sum(size for _, size, _ in entries) - limit
+    for _, size, path in sorted(entries):
+        if excess <= 0:
+            break
+        path.unlink(missing_ok=True)
+        excess -= size
+
+
+@cache
+def _versions() -> list[str]:
+    return [found.version for name in _LIBRARIES for found in metadata.distributions(name=name)]
+
+
+def digest(arrays: Any) -> str:
+    """The SHA-256 of a pytree's names, shapes, types and values."""
+    checksum = hashlib.sha256()
+    for path, leaf in jax.tree.leaves_with_path(arrays):
+        array = np.ascontiguousarray(leaf)
+        checksum.update(
+            f"{jax.tree_util.keystr(path, simple=True, separator='/')} {array.shape} {array.dtype}".encode()
+        )
+        checksum.update(array.view(np.uint8).data)
+    return checksum.hexdigest()
+
+
+def short_digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:16]

@@ -1,1 +1,0 @@
-"""Episodic training of prototypical networks on a source data set."""

@@ -1,0 +1,203 @@
+"""The fast recipe's classifier for one episode, from frozen descriptors to calibrated logits.
+
+With unlabelled queries, it labels them in rounds. Each gets the soft label that the regression on all the other images
+gives it, so that it does not merely confirm its own.
+"""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from cdfsl_jax.adaptation.objectives import cosines
+from cdfsl_jax.core.method import Relations, Task
+from cdfsl_jax.methods.fast.ridge import Examples, Head, Solution, solve
+
+# Scores lie between about 0 and 1. A sharpness is the factor that makes them logits. Before any examples are seen, its
+# logarithm is taken to be normal, with this median and this standard deviation.
+_USUAL_SHARPNESS, _SHARPNESS_SPREAD = 9.0, 0.6
+_FIRST_ROUND_SHARPNESS, _ROUND_SHARPNESS = 4.0, 10.0
+_SUPPORT_WEIGHT = 2.0  # In the rounds, a labelled image counts as much as this many queries.
+_ANCHOR = 0.3  # The share of the inductive scores that is added to the transductive ones.
+
+
+class Scorer(NamedTuple):
+    centres: dict[str, jax.Array]
+    """Of each descriptor, over the images that were fitted on."""
+    head: Head
+
+
+class Transduction(NamedTuple):
+    scorer: Scorer
+    left_out: jax.Array
+    """The queries' scores. The scorer would favour the label that each query was given in the last round."""
+
+
+class Fitted(NamedTuple):
+    inductive: Scorer
+    sharpness: jax.Array
+    transduction: Transduction | None = None
+
+
+def stored_parts(fitted: Fitted) -> dict[str, Any]:
+    """What `Regression.predict` reads, under the names of saved classifiers."""
+    scorers = {"inductive": fitted.inductive, "transductive": fitted.transduction and fitted.transduction.scorer}
+    names = "centres", "centre", "weights", "offset"
+    parts = {key: own and dict(zip(names, (own.centres, *own.head), strict=True)) for key, own in scorers.items()}
+    return parts | {"sharpness": fitted.sharpness}
+
+
+@dataclass(frozen=True)
+class Regression:
+    """`fit` and `predict` work on descriptors; `relate` and `predict_related` give the same from inner products."""
+
+    descriptors: tuple[str, ...]
+    way: int
+    text_weight: float
+    ridge: float
+    query_ridge: float
+    rounds: int
+
+    @jax.default_matmul_precision("highest")
+    def fit(self, frozen: Any, task: Task, key: Any) -> Fitted:
+        known, centres = jax.nn.one_hot(task.labels, self.way), self._centres(task.support)
+        support = self._examples(task.support, centres, task.classes)
+        gram = support.gram()
+        inductive = Scorer(centres, solve(gram, support.prior, known, self.ridge).head(support))
+        if task.queries is None:
+            return Fitted(inductive, self._cross_validate(gram, support.prior, known)[1])
+        transduction = self._transduce(task, known, self._score(inductive, task.queries, task.classes))
+        return Fitted(inductive, _sharpness_from_agreement(transduction.left_out), transduction)
+
+    @jax.default_matmul_precision("highest")
+    def predict(self, frozen: Any, fitted: Fitted, task: Task, queries: Any) -> jax.Array:
+        """For images that the fit did not see."""
+        scores = self._score(fitted.inductive, queries, task.classes)
+        if fitted.transduction:
+            scores = self._score(fitted.transduction.scorer, queries, task.classes) + _ANCHOR * scores
+        return fitted.sharpness * scores
+
+    def predict_fitted(self, frozen: Any, fitted: Any, task: Task, queries: Any) -> jax.Array:
+        """For the very queries that a transductive fit saw."""
+        return fitted.sharpness * fitted.transduction.left_out
+
+    @jax.default_matmul_precision("highest")
+    def relate(self, rows: Any, columns: Any, sample: Any, texts: jax.Array | None) -> Relations:
+        """Each descriptor's inner products. Subtracting a sample's mean first keeps rounding errors small."""
+        centres = self._centres(sample)
+        products = [(rows[name] - centres[name]) @ (columns[name] - centres[name]).T for name in self.descriptors]
+        return Relations(jnp.stack(products, axis=-1), None if texts is None else cosines(rows["output"], texts))
+
+    @jax.default_matmul_precision("highest")
+    def predict_related(self, relations: Relations, labels: jax.Array, *, transductive: bool) -> jax.Array:
+        """What `fit` and `predict` give an episode's queries."""
+        products, count = jnp.moveaxis(relations.images, -1, 0), len(labels)
+        known, prior = jax.nn.one_hot(labels, self.way), self._prior_from(relations.classes, len(relations.images))
+        gram = _gram_about_mean(products, count)
+        support = gram[:count, :count], prior[:count], known
+        scores = solve(*support, self.ridge).scores(gram, prior)
+        if not transductive:
+            return self._cross_validate(*support)[1] * scores
+        _, scores = self._relabel(_gram_about_mean(products, len(gram)), prior, known, scores)
+        return _sharpness_from_agreement(scores) * scores
+
+    @jax.default_matmul_precision("highest")
+    def leave_one_out(self, frozen: Any, task: Task) -> jax.Array:
+        support = self._examples(task.support, self._centres(task.support), task.classes)
+        scores, sharpness = self._cross_validate(support.gram(), support.prior, jax.nn.one_hot(task.labels, self.way))
+        return sharpness * scores
+
+    def _transduce(self, task: Task, known: jax.Array, inductive: jax.Array) -> Transduction:
+        images = jax.tree.map(lambda *parts: jnp.concatenate(parts), task.support, task.queries)
+        centres = self._centres(images)
+        examples = self._examples(images, centres, task.classes)
+        solution, scores = self._relabel(examples.gram(), examples.prior, known, inductive)
+        return Transduction(Scorer(centres, solution.head(examples)), scores)
+
+    def _relabel(
+        self, gram: jax.Array, prior: jax.Array, known: jax.Array, inductive: jax.Array
+    ) -> tuple[Solution, jax.Array]:
+        """The last round's solution, and the queries' scores."""
+        # Without an intercept the rounds tend to even out the classes, which helps only if they are even.
+        intercept = _unevenness(inductive) / len(gram)
+
+        def relabel(logits: jax.Array) -> tuple[Solution, jax.Array]:
+            memberships = jnp.concatenate([_SUPPORT_WEIGHT * known, jax.nn.softmax(logits)])
+            solution = solve(gram, prior, memberships, self.query_ridge, intercept=intercept)
+            return solution, solution.left_out[len(known) :] + _ANCHOR * inductive
+
+        logits = _FIRST_ROUND_SHARPNESS * inductive
+        logits = jax.lax.fori_loop(1, self.rounds, lambda _, logits: _ROUND_SHARPNESS * relabel(logits)[1], logits)
+        return relabel(logits)
+
+    def _score(self, scorer: Scorer, images: Any, texts: jax.Array | None) -> jax.Array:
+        """The score in the docstring of `ridge`, summed descriptor by descriptor, since joining them would be slow."""
+        centre, weights, offset = scorer.head
+        columns, first = jnp.column_stack([weights, centre]), 0
+        products, squares = jnp.zeros(()), centre @ centre
+        for name in self.descriptors:
+            own = columns[first : (first := first + images[name].shape[1])]
+            square = jnp.sum((images[name] - scorer.centres[name]) ** 2, axis=1, keepdims=True)
+            scale = jax.lax.rsqrt(len(self.descriptors) * jnp.maximum(square, 1e-24))
+            products += scale * (images[name] @ own - scorer.centres[name] @ own)
+            squares += scale**2 * square
+        lengths = jnp.sqrt(jnp.maximum(squares - 2 * products[:, -1:], 1e-12))
+        return (products[:, :-1] - centre @ weights) / lengths + self._prior(images, texts) - offset
+
+    def _cross_validate(self, gram: jax.Array, prior: jax.Array, known: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """The examples' left-out scores, and the sharpness that they make likeliest, under a log-normal prior."""
+        scores = solve(gram, prior, known, self.ridge, intercept=1.0).left_out
+        deviations = jnp.linspace(-4, 3, 141)
+        candidates = _USUAL_SHARPNESS * jnp.exp(_SHARPNESS_SPREAD * deviations)
+        has_classmate = known @ known.sum(axis=0) > 1
+        losses = jax.vmap(lambda sharpness: optax.softmax_cross_entropy(sharpness * scores, known))(candidates)
+        return scores, candidates[jnp.argmin(jnp.sum(losses * has_classmate, axis=1) + deviations**2 / 2)]
+
+    def _centres(self, images: Any) -> dict[str, jax.Array]:
+        count = len(images[self.descriptors[0]])  # On a CPU, a product is quicker than a mean over rows.
+        return {name: jnp.full(count, 1 / count) @ images[name] for name in self.descriptors}
+
+    def _examples(self, images: Any, centres: dict[str, jax.Array], texts: jax.Array | None) -> Examples:
+        return Examples([images[name] - centres[name] for name in self.descriptors], self._prior(images, texts))
+
+    def _prior(self, images: Any, texts: jax.Array | None) -> jax.Array:
+        similarities = None if texts is None else cosines(images["output"], texts)
+        return self._prior_from(similarities, len(images[self.descriptors[0]]))
+
+    def _prior_from(self, similarities: jax.Array | None, count: int) -> jax.Array:
+        if similarities is None:
+            return jnp.zeros((count, self.way))
+        prior = self.text_weight * similarities
+        return prior - prior.mean(axis=1, keepdims=True)
+
+
+def _gram_about_mean(products: jax.Array, count: int) -> jax.Array:
+    """`Examples.gram` from the descriptors' products [k, n, n], with the mean of the first `count` images as centre."""
+    shares = (jnp.arange(products.shape[1]) < count) / count
+    to_centre, raw = products @ shares, jnp.diagonal(products, axis1=1, axis2=2)
+    offsets = to_centre - (to_centre @ shares)[:, None] / 2
+    squares = raw - 2 * offsets
+    # An image that equals the mean has a length of rounding errors alone, which must not be scaled up to 1.
+    scales = jnp.where(squares > 1e-5 * raw + 1e-24, jax.lax.rsqrt(len(products) * squares), 0)
+    terms = zip(products, offsets, scales, strict=True)
+    return sum(((own - offset - offset[:, None]) * jnp.outer(s, s) for own, offset, s in terms), jnp.zeros(()))
+
+
+def _unevenness(scores: jax.Array) -> jax.Array:
+    """0 if the predicted shares of the classes are about equal, rising to 1 with their chi-square statistic."""
+    shares = jax.nn.softmax(_ROUND_SHARPNESS * scores).mean(axis=0)
+    chi_square = len(shares) * jnp.sum(shares**2) - 1
+    return jnp.clip((chi_square - 0.1) / 0.3, 0, 1)
+
+
+def _sharpness_from_agreement(scores: jax.Array) -> jax.Array:
+    """The queries' sharpness, from how high their left-out scores are for their own labels.
+
+    There are no true labels to cross-validate on, and the rounds make any labelling look certain. But the better a
+    labelling is, the better the other queries predict each one. The straight line was fitted on five-way episodes.
+    """
+    way = scores.shape[1]
+    agreement = scores.max(axis=1).mean() * way / (way - 1)
+    return jnp.clip(17.5 * (agreement - 0.48), 1, 10)

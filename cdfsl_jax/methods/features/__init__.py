@@ -1,0 +1,1 @@
+"""Methods on frozen embeddings, for any backbone."""

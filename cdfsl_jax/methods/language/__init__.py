@@ -1,0 +1,1 @@
+"""Methods on frozen embeddings of the images and of the class names."""

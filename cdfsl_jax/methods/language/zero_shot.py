@@ -1,0 +1,36 @@
+"""Zero-shot classification by the cosine with each class's prompt (Radford et al., ICML 2021)."""
+
+from dataclasses import dataclass
+
+from cdfsl_jax.adaptation.objectives import cosines
+from cdfsl_jax.adaptation.prompts import DEFAULT_TEMPLATE, check_template, embed_classes, require_text_encoder
+from cdfsl_jax.adaptation.recipe import Paper, Setting
+from cdfsl_jax.core.method import Method, Predictor
+from cdfsl_jax.methods.papers import TIR
+
+
+@dataclass(frozen=True)
+class ZeroShot:
+    """Ignores the support set. Logits have the scale that the model was pretrained with."""
+
+    prompt: str = DEFAULT_TEMPLATE
+
+    def __post_init__(self) -> None:
+        check_template(self.prompt)
+
+    def paper_protocol(self, shot: int, on_pretraining: bool) -> Paper:
+        return TIR
+
+    def build(self, setting: Setting) -> Method:
+        text = require_text_encoder(setting.backbone, "Zero-shot classification")
+        embeddings, scale = embed_classes(setting, self.prompt), text.logit_scale()
+        return Method(
+            encode=setting.backbone.features,
+            predict=Predictor(
+                lambda frozen, state, task, queries: scale * cosines(queries, task.classes),
+                lambda state, task: {"classes": task.classes},
+            ),
+            frozen=setting.backbone.load_weights(),
+            class_inputs=embeddings,
+            cache=True,
+        )

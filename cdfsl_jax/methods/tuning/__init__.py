@@ -1,0 +1,1 @@
+"""Methods that take gradients through the backbone."""

@@ -1,0 +1,286 @@
+"""Adaptive Weighted Co-Learning (Alchihabi, Heidari and Guo, arXiv 2312.03928).
+
+Two prototypical networks label an episode's queries together, and take turns to learn from those labels.
+With p the active model's query probabilities, a step is:
+
+    alpha = max(alpha_min, gamma * alpha)           P = (1 - alpha) * P + alpha * p
+    co = softmax((P_first + P_second) / 2)          label = argmax(co), w = max(co)
+    loss = CE_w(p, label) + negative_weight / CE_w(p, another class at random)
+
+CE_w is the mean cross-entropy under the weights w.
+"""
+
+import math
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, ClassVar, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from cdfsl_jax.adaptation import prompts
+from cdfsl_jax.adaptation.adapters import MAX_RANK
+from cdfsl_jax.adaptation.encoder import AdaptedEncoder
+from cdfsl_jax.adaptation.interventions import SinkOptions, check_sink_name
+from cdfsl_jax.adaptation.interventions.sink import Sink
+from cdfsl_jax.adaptation.objectives import cross_entropy, descend, prototype_logits
+from cdfsl_jax.adaptation.recipe import Paper, Setting
+from cdfsl_jax.core.errors import require, require_choice, require_non_negative
+from cdfsl_jax.core.method import MAX_STEPS, Method, Predictor, Task
+from cdfsl_jax.methods.papers import AWCOL, OUR_RESNET10
+from cdfsl_jax.models.backbone import Backbone
+from cdfsl_jax.models.lora import Lora
+from cdfsl_jax.models.pretrained import DEFAULT_WORKDIR, model_folder
+
+ROLES = ("first", "second")
+_LORA_ALPHA = 8.0
+
+
+@dataclass(frozen=True)
+class LearnerConfig:
+    """How one model learns. The defaults are Adam on every weight."""
+
+    learning_rate: float = 1e-3
+    last_blocks: int = 0
+    """How many blocks learn, counted from the output. 0 is the whole model."""
+    lora_rank: int = 0
+    """Above 0, a ViT learns through LoRA on q, k and v of those blocks, and its weights stay frozen."""
+    sink: str = "none"
+
+    def check(self, key: str) -> None:
+        require(0 <= self.learning_rate < math.inf, f"{key}.learning_rate must be a finite number, 0 or more.")
+        require(self.last_blocks >= 0, f"{key}.last_blocks must be 1 or more, or 0 for the whole model.")
+        require(0 <= self.lora_rank <= MAX_RANK, f"{key}.lora_rank must be from 1 to {MAX_RANK}, or 0 for no LoRA.")
+        check_sink_name(f"{key}.sink", self.sink)
+
+    def encoder(
+        self, key: str, backbone: Backbone, microbatch: int, sink: Sink | None = None, batch_statistics: bool = False
+    ) -> AdaptedEncoder:
+        """`key` names this config in messages."""
+        depth = backbone.depth
+        require(
+            self.last_blocks <= depth,
+            f"{key}.last_blocks is {self.last_blocks}, but {backbone.name} has {depth} blocks. Lower it.",
+        )
+        if not self.lora_rank:
+            return AdaptedEncoder(backbone, microbatch, None, sink, self.last_blocks, batch_statistics)
+        require(
+            backbone.has_tokens,
+            f"LoRA needs a vision transformer, and {backbone.name} is none. Set {key}.lora_rank to 0.",
+        )
+        lora = Lora(tuple(range(depth)[-self.last_blocks :]), self.lora_rank, _LORA_ALPHA)
+        return AdaptedEncoder(backbone, microbatch, lora, sink)
+
+
+@dataclass(frozen=True)
+class Awcol(SinkOptions):
+    """Two prototypical networks that label the queries together, and learn from those labels in turns.
+
+    `first` is how the experiment's `model` learns, and `second` how its `partner` does.
+    """
+
+    usual_settings: ClassVar = {
+        "model.name": str(model_folder(DEFAULT_WORKDIR, 0)),
+        "partner.name": str(model_folder(DEFAULT_WORKDIR, 1)),
+        "data.view": "crop",
+        "episodes.count": 600,
+    }
+
+    steps: int = 100
+    """Of both models together."""
+    turn: int = 5
+    """How many steps a model takes before the other one's turn."""
+    co_learning: bool = True
+    alternate: bool = True
+    moving_average: bool = True
+    adaptive_weight: bool = True
+    negative_term: bool = True
+    alpha: float = 0.5
+    alpha_min: float = 0.1
+    gamma: float = 0.99
+    negative_weight: float = 0.01
+    support_weight: float = 0.0
+    """Of the cross-entropy of the support images against the prototypes, which the paper does not have."""
+    batch_norm: str = "batch"
+    """`batch` takes the statistics of support and queries together; `source` keeps those of pre-training."""
+    normalize: bool = False
+    logit_scale: float = 1.0
+    first: LearnerConfig = field(default_factory=LearnerConfig)
+    second: LearnerConfig = field(default_factory=LearnerConfig)
+    prompt: str = prompts.DEFAULT_TEMPLATE
+    """Only a sink intervention reads the class names."""
+
+    def __post_init__(self) -> None:
+        require(0 <= self.steps <= MAX_STEPS, f"method.steps must be from 0 to {MAX_STEPS}.")
+        require(1 <= self.turn <= MAX_STEPS, f"method.turn must be from 1 to {MAX_STEPS}.")
+        for key in ("alpha", "alpha_min", "gamma"):
+            require(0 <= getattr(self, key) <= 1, f"method.{key} must be from 0 to 1.")
+        require_non_negative(self, "method", "negative_weight", "support_weight")
+        require(0 < self.logit_scale < math.inf, "method.logit_scale must be above 0.")
+        require_choice("method.batch_norm", self.batch_norm, ("batch", "source"))
+        prompts.check_template(self.prompt)
+        for role in ROLES:
+            getattr(self, role).check(f"method.{role}")
+
+    def paper_protocol(self, shot: int, on_pretraining: bool) -> Paper:
+        return AWCOL.with_settings({"partner.name": OUR_RESNET10})
+
+    def build(self, setting: Setting) -> Method:
+        return self.build_pair(setting).as_method()
+
+    def build_pair(self, setting: Setting) -> "Pair":
+        backbones = setting.backbone, setting.require_partner("AWCoL")
+        learners, text_encoders, by_batch = [], [], self.batch_norm == "batch"
+        for role, backbone in zip(ROLES, backbones, strict=True):
+            config = getattr(self, role)
+            sink, user = self.make_sink(config.sink, backbone, setting.way), f"method.{role}.sink={config.sink}"
+            text_encoders.append(prompts.require_text_encoder(backbone, user) if sink and sink.reads_text else None)
+            learners.append(config.encoder(f"method.{role}", backbone, setting.microbatch, sink, by_batch))
+        texts = [text and prompts.frozen_class_texts(text, setting, self.prompt) for text in text_encoders]
+        return Pair(self, setting, tuple(learners), [backbone.load_weights() for backbone in backbones], texts)
+
+
+class Member(NamedTuple):
+    """One model's share of an episode's state."""
+
+    learned: Any
+    optimizer: optax.OptState
+    average: jax.Array
+    """P, the moving average of its query probabilities."""
+    alpha: jax.Array
+    frozen: jax.Array
+    """The query probabilities of the pretrained model, which only the controls read."""
+
+
+State = tuple[Member, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Pair:
+    """The functions of `Awcol` for one episode. Weights, images and class texts are sequences of two, by model."""
+
+    recipe: Awcol
+    setting: Setting
+    learners: tuple[AdaptedEncoder, ...]
+    weights: Any
+    texts: Any
+
+    def as_method(self) -> Method:
+        recipe = self.recipe
+        turns = [(0,), (1,)] if recipe.alternate else [(0, 1)]
+        # The active model is fixed in each compiled step, because convolutions are slow inside a `cond`.
+        steps = [step for active in turns for step in [partial(self.step, active)] * recipe.turn]
+        unseen = Predictor(self.predict_unseen, _needed_for_unseen)
+        return Method(
+            encode=self.encode,
+            init=self.init,
+            step=tuple(steps),
+            predict=lambda frozen, state, task, queries: mean_average(state),
+            predict_unseen=unseen if recipe.batch_norm == "source" else None,
+            controls=lambda frozen, state, task, queries: controls(state),
+            watch=mean_average,
+            steps=recipe.steps,
+            frozen=self.weights,
+            class_inputs=self.texts,
+            image_sizes=(self.setting.backbone.image_size, self.setting.require_partner("AWCoL").image_size),
+            transductive=True,
+            cache=bool(recipe.first.last_blocks and recipe.second.last_blocks),
+        )
+
+    def encode(self, frozen: Any, images: tuple[jax.Array, ...]) -> list[jax.Array]:
+        return [learner.encode(frozen[model], images[model]) for model, learner in enumerate(self.learners)]
+
+    def init(self, frozen: Any, task: Task, key: jax.Array) -> State:
+        def member(model: int, learner: AdaptedEncoder) -> Member:
+            support, texts = task.support[model], task.classes[model]
+            learned = learner.init(frozen[model], support, jax.random.fold_in(key, model), texts)
+            _, first = self._logits(frozen, task, model, learned)
+            _, pretrained = self._classify(learner.pretrained_embeddings(frozen[model], _all_images(task, model)), task)
+            optimizer, alpha = self._optimizer(model).init(learned), jnp.float32(self.recipe.alpha)
+            return Member(learned, optimizer, jax.nn.softmax(first), alpha, jax.nn.softmax(pretrained))
+
+        return tuple(member(model, learner) for model, learner in enumerate(self.learners))
+
+    def step(self, active: tuple[int, ...], frozen: Any, state: State, task: Task, key: jax.Array) -> tuple[State, Any]:
+        shifts = jax.random.randint(key, (len(ROLES), len(state[0].average)), 1, self.setting.way)
+        return self.update(active, frozen, state, task, shifts)
+
+    def update(self, active: tuple[int, ...], frozen: Any, state: State, task: Task, shifts: Any) -> tuple[State, Any]:
+        """A query's negative label is its pseudo-label plus its entry of `shifts` [model, query], modulo `way`."""
+        (loss, state), gradients = jax.value_and_grad(self.loss, has_aux=True)(
+            {model: state[model].learned for model in active}, frozen, state, task, shifts
+        )
+        members = list(state)
+        for model, gradient in gradients.items():
+            learned, optimizer = descend(self._optimizer(model), gradient, *state[model][:2])
+            members[model] = state[model]._replace(learned=learned, optimizer=optimizer)
+        return tuple(members), loss
+
+    def loss(self, learned: dict[int, Any], frozen: Any, state: State, task: Task, shifts: Any) -> tuple[Any, State]:
+        """The sum over the models in `learned`, and the state with their moving averages brought up to date."""
+        recipe = self.recipe
+        logits = {model: self._logits(frozen, task, model, arrays) for model, arrays in learned.items()}
+        state = tuple(self._averaged(m, logits[model][1]) if model in logits else m for model, m in enumerate(state))
+        total = jnp.zeros(())
+        for model, (support, queries) in logits.items():
+            teacher = jax.nn.softmax(mean_average(state) if recipe.co_learning else state[model].average)
+            labels, weights = teacher.argmax(axis=1), teacher.max(axis=1) if recipe.adaptive_weight else None
+            total += cross_entropy(queries, labels, weights)
+            if recipe.negative_term:
+                negatives = (labels + shifts[model]) % self.setting.way
+                total += recipe.negative_weight / cross_entropy(queries, negatives, weights)
+            if recipe.support_weight:
+                total += recipe.support_weight * cross_entropy(support, task.labels)
+        return total, state
+
+    def predict_unseen(self, frozen: Any, state: State, task: Task, images: Any) -> jax.Array:
+        """New images have no moving average, so each model's present probabilities stand in for it."""
+        task = task._replace(queries=images)
+        first, second = (self._logits(frozen, task, model, member.learned)[1] for model, member in enumerate(state))
+        return jnp.logaddexp(jax.nn.log_softmax(first), jax.nn.log_softmax(second))
+
+    def _averaged(self, member: Member, logits: jax.Array) -> Member:
+        alpha = jnp.maximum(self.recipe.alpha_min, self.recipe.gamma * member.alpha)
+        share = alpha if self.recipe.moving_average else 1
+        average = (1 - share) * member.average + share * jax.nn.softmax(jax.lax.stop_gradient(logits))
+        return member._replace(average=average, alpha=alpha)
+
+    def _logits(self, frozen: Any, task: Task, model: int, learned: Any) -> list[jax.Array]:
+        images = _all_images(task, model)
+        features = self.learners[model].embeddings(frozen[model], learned, images, texts=task.classes[model])
+        return self._classify(features, task)
+
+    def _classify(self, features: jax.Array, task: Task) -> list[jax.Array]:
+        """The logits of the support images and of the queries."""
+        count, form = len(task.labels), (self.setting.way, self.recipe.normalize, self.recipe.logit_scale)
+        logits = prototype_logits(features[:count], task.labels, features, *form)
+        return jnp.split(logits, [count])
+
+    def _optimizer(self, model: int) -> optax.GradientTransformation:
+        return optax.adam(getattr(self.recipe, ROLES[model]).learning_rate)
+
+
+def mean_average(state: State) -> jax.Array:
+    """Probabilities, used as logits: their softmax is the co-prediction."""
+    return (state[0].average + state[1].average) / 2
+
+
+def controls(state: State) -> dict[str, jax.Array]:
+    first, second = state
+    return {
+        "frozen_ensemble": (first.frozen + second.frozen) / 2,
+        "first_frozen": first.frozen,
+        "second_frozen": second.frozen,
+        "first_adapted": first.average,
+        "second_adapted": second.average,
+    }
+
+
+def _all_images(task: Task, model: int) -> jax.Array:
+    return jnp.concatenate([task.support[model], task.queries[model]])
+
+
+def _needed_for_unseen(state: State, task: Task) -> dict[str, Any]:
+    learned = {role: member.learned for role, member in zip(ROLES, state, strict=True)}
+    return learned | {"support": task.support, "labels": task.labels, "classes": task.classes}

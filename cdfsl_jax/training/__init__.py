@@ -1,0 +1,1 @@
+"""Episodic training of a backbone on a source data set."""

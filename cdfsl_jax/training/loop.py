@@ -1,0 +1,166 @@
+"""Trains each model in turn, from its latest checkpoint."""
+
+import logging
+import math
+import os
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import jax
+import optax
+
+from cdfsl_jax.core.errors import require
+from cdfsl_jax.core.settings import default_settings
+from cdfsl_jax.data.episodes import MAX_EPISODES, load_images, load_source_images, sample_episode
+from cdfsl_jax.engine.batches import prefetch_batches, progress_bar
+from cdfsl_jax.engine.processes import Shard, from_first, own_place
+from cdfsl_jax.engine.programs import always_compiling
+from cdfsl_jax.engine.results import mean_and_interval
+from cdfsl_jax.models.backbone import Backbone
+from cdfsl_jax.models.loading import starting_backbone, variable_shapes
+from cdfsl_jax.models.pretrained import DEFAULT_WORKDIR, model_folder
+from cdfsl_jax.training.settings import Pretraining, divide_classes
+from cdfsl_jax.training.store import CheckpointStore, claim, open_curves
+from cdfsl_jax.training.trainer import LabelledEpisode, Trainer, TrainingState
+
+logger = logging.getLogger(__name__)
+
+
+def pretrain(
+    settings: Pretraining,
+    workdir: str | os.PathLike[str] | None = None,
+    *,
+    shard: Shard | None = None,
+    progress: bool = True,
+) -> dict[str, dict[str, Any]]:
+    """Trains the models that are not finished yet. A shard takes every `count`-th model.
+
+    After `jax.distributed.initialize`, the processes divide each step's episodes. The first alone reads and writes the
+    work directory, and the others return nothing.
+
+    Returns:
+        For each model's folder, which works as `model.name`, its last validation: `accuracy`, `ci95` and `episodes`.
+
+    Raises:
+        InputError: for bad settings, data or checkpoints, or a loss that is not finite. Checkpoints are kept.
+    """
+    root, shard = Path(workdir or DEFAULT_WORKDIR).expanduser(), shard or Shard()
+    require(root.is_dir() or not root.exists(), f"{root} is a file. Choose another --workdir.")
+    team = own_place()
+    if settings.training.episodes_per_step % team.count:
+        if team.index:
+            return {}
+        team = Shard()
+    job, results = _Job(settings, team, progress), {}
+    with settings.model.precision(), always_compiling() if team.count > 1 else nullcontext():
+        for index in shard.of(settings.training.models):
+            if team.index:
+                job.assist(index)
+                continue
+            folder = model_folder(root, index)
+            with claim(folder, job.describe(index), default_settings(settings)) as store:
+                job.lead(index, store)
+                results[str(folder)] = store.validation()
+    return results
+
+
+class _Job:
+    """What the models of one pre-training share: the data and the compiled step."""
+
+    def __init__(self, settings: Pretraining, team: Shard, show_progress: bool) -> None:
+        self.settings, self.team, self.show_progress = settings, team, show_progress
+        self.training_classes, self.validation_classes = divide_classes(settings.data, settings.episodes)
+        for warning in self.training_classes.warnings:
+            logger.warning("Warning: %s", warning)
+        self.backbone = self.start_of(0)
+
+    def start_of(self, index: int) -> Backbone:
+        root = jax.random.key(self.settings.seed, impl="threefry2x32")
+        return starting_backbone(self.settings.model, jax.random.fold_in(root, index))
+
+    def describe(self, index: int) -> dict[str, Any]:
+        inputs = {"data": self.training_classes.fingerprint(), "weights": self.backbone.fingerprint()}
+        facts = {"index": index, "steps": self.settings.steps, "images": len(self.training_classes.ids)}
+        return {**self.settings.to_dict(), **facts, "fingerprints": inputs}
+
+    @cached_property
+    def trainer(self) -> Trainer:
+        trainer = Trainer(self.settings, self.backbone, self.team.count)
+        if len(trainer.devices) < (available := jax.device_count()):
+            logger.info("To use all %d devices, make training.episodes_per_step a multiple of that.", available)
+        return trainer
+
+    def lead(self, index: int, store: CheckpointStore) -> None:
+        done = int(from_first(store.latest_step, self.team))
+        if done >= self.settings.steps:
+            return
+        if done:
+            logger.info("Resuming %s from step %d.", store.folder, done)
+        start = store.restore(self.state_shapes()) if done else self.first_state(index)
+        with (
+            open_curves(store.folder / "curves", done + 1) as write_curves,
+            progress_bar(store.folder.name, self.settings.steps, done, self.show_progress) as bar,
+        ):
+            for step, state, metrics, validation in self.steps(index, done, start):
+                write_curves(step, {f"training/{name}": float(value) for name, value in metrics.items()})
+                if validation:
+                    write_curves(step, {"validation/accuracy": validation["accuracy"]})
+                    store.save(step, state, validation)
+                    bar.set_description_str(f"{store.folder.name}, validation {validation['accuracy']:.2f}%", False)
+                bar.update()
+
+    def assist(self, index: int) -> None:
+        """Takes part in the steps of the first process."""
+        if (done := int(from_first(0, self.team))) < self.settings.steps:
+            for _ in self.steps(index, done, optax.tree.zeros_like(self.state_shapes())):
+                pass
+
+    def steps(self, index: int, done: int, start: TrainingState) -> Iterator[tuple[int, TrainingState, Any, Any]]:
+        """Yields each step's number, state and metrics, and its validation if a checkpoint is due."""
+        settings, each = self.settings, self.settings.training.episodes_per_step
+        state = self.trainer.place(from_first(start, self.team))
+        # Each model has a stretch of episode numbers to itself.
+        firsts = range(index * MAX_EPISODES + done * each, index * MAX_EPISODES + settings.episodes.count, each)
+        for step, episodes in enumerate(self.own_batches(self.training_episode, firsts), done + 1):
+            state, metrics = self.trainer.step(state, episodes)
+            require(
+                math.isfinite(metrics["loss"]),
+                f"The loss of model_{index} is not finite at step {step}. Its checkpoints are kept. "
+                "Try a lower training.learning_rate, or model.dtype=float32, in a new work directory.",
+            )
+            is_due = step % settings.training.checkpoint_every == 0 or step == settings.steps
+            yield step, state, metrics, self.validate(state) if is_due else None
+
+    def first_state(self, index: int) -> TrainingState:
+        return self.trainer.initial_state(self.start_of(index).load_weights())
+
+    def state_shapes(self) -> TrainingState:
+        return jax.eval_shape(self.trainer.initial_state, variable_shapes(self.backbone.module))
+
+    def validate(self, state: TrainingState) -> dict[str, Any]:
+        """On the same episodes for every model and step. Those that fill up the last batch do not count."""
+        count = self.settings.training.validation_episodes
+        batches = self.own_batches(self.validation_episode, range(0, count, len(self.trainer.devices)))
+        accuracy, ci95 = mean_and_interval([a for b in batches for a in self.trainer.accuracies(state, b)][:count])
+        return {"accuracy": accuracy, "ci95": ci95, "episodes": count}
+
+    def own_batches(self, load: Callable[[int], LabelledEpisode], firsts: range) -> Iterator[list[LabelledEpisode]]:
+        """This process's part of the batches that begin at those episodes."""
+        share = firsts.step // self.team.count
+        numbers = (first + self.team.index * share + place for first in firsts for place in range(share))
+        return prefetch_batches(load, numbers, share)
+
+    def training_episode(self, number: int) -> LabelledEpisode:
+        dataset, seed = self.training_classes, self.settings.seed
+        episode = sample_episode(dataset, self.settings.episodes, seed, number)
+        images = load_source_images(dataset, episode, side=self.backbone.image_size, seed=seed)
+        return LabelledEpisode(images, episode.query_labels)
+
+    def validation_episode(self, number: int) -> LabelledEpisode:
+        dataset, seed, view = self.validation_classes, self.settings.seed, self.settings.data.view
+        episode = sample_episode(dataset, self.settings.episodes, seed, number)
+        images = load_images(dataset, episode, view=view, side=self.backbone.image_size, augment=False, seed=seed)
+        return LabelledEpisode(images, episode.query_labels)
