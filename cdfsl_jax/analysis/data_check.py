@@ -46,7 +46,7 @@ def load_splits(config: DataConfig) -> tuple[dict[str, Dataset], list[str]]:
 def describe_split(name: str, split: str, dataset: Dataset) -> Iterator[str]:
     benchmark = BENCHMARKS.get(name)
     title = f"{name}, {split} split" if benchmark and len(benchmark.sizes) > 1 else name
-    expected = f" (the benchmark has {benchmark.sizes[split]})" if benchmark else ""
+    expected = f" (the benchmark has {benchmark.size_for(split, dataset)})" if benchmark else ""
     yield f"{title}: {Size(len(dataset.class_names), len(dataset.ids))}{expected}"
     yield from _class_table(dataset, benchmark, split)
     yield _possible_shots(dataset)

@@ -159,8 +159,8 @@ def _pairs(paper: Paper, experiment: Experiment, dataset: Dataset, inputs: dict[
     if experiment.data.name not in paper.data_sets:
         pairs["data.name"] = experiment.data.name, " or ".join(paper.data_sets)
     elif benchmark := BENCHMARKS.get(experiment.data.name):
-        pairs["data (classes)"] = len(dataset.class_names), benchmark.sizes["test"].classes
-        pairs["data (images)"] = len(dataset.ids), benchmark.sizes["test"].images
+        classes, images = benchmark.size_for("test", dataset)
+        pairs |= {"data (classes)": (len(dataset.class_names), classes), "data (images)": (len(dataset.ids), images)}
     if shot not in counts:
         pairs["episodes.shot"] = shot, " or ".join(map(str, counts))
     pairs["episodes.count"] = experiment.episodes.count, counts.get(shot, counts[max(counts)])

@@ -45,6 +45,12 @@ class Benchmark:
     """By name, where they are known."""
     download: Callable[[], Path] | None = None
     reads_table: bool = False
+    revised_size: Size | None = None
+    """Of a later release of the set, which is as good."""
+
+    def size_for(self, split: str, dataset: Dataset) -> Size:
+        found = Size(len(dataset.class_names), len(dataset.ids))
+        return found if found == self.revised_size else self.sizes[split]
 
     def directions(self) -> str:
         return f"Get it from {self.source}, and set data.root to the folder that holds {self.layout}."
@@ -61,7 +67,7 @@ class Benchmark:
         except NotFoundError as error:
             raise InputError(f"{request.root} does not hold {self.name}. {self.directions()}") from error
         dataset = self.refine(request, listing.to_dataset(request.root, self.name_of))
-        expected = self.sizes[request.split]
+        expected = self.size_for(request.split, dataset)
         found = Size(len(dataset.class_names), len(dataset.ids))
         if found.classes == expected.classes and expected.images in (None, found.images):
             return dataset

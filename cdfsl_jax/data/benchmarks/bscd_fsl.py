@@ -187,6 +187,7 @@ CHESTX = Benchmark(
     source="nihcc.app.box.com/v/ChestXray-NIHCC or kaggle.com/datasets/nih-chest-xrays/data",
     layout="Data_Entry_2017.csv and images/ or images_001/ to images_012/",
     sizes={"test": Size(7, 25_847)},
+    revised_size=Size(7, 25_848),
     read=_read_chestx,
     is_label=lambda label: letters(label) in _CHESTX_CLASSES,
     name_of=str.capitalize,
