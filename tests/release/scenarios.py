@@ -249,7 +249,9 @@ class Sweep:
     def write(self):
         self.launch("local", 2)
         model, data = cdfsl.ModelConfig("sweep/pretrain/model_0"), cdfsl.DataConfig("folder", COLOURS)
-        for name, recipe in (("longer", cdfsl.ProtoNet()), ("rival", cdfsl.ProtoNet(augment=True))):
+        # The last bias has no gradient, so Adam moves it by rounding noise alone. Plain distances do not see it.
+        plain = cdfsl.ProtoNet(normalize=False, logit_scale=0.1)
+        for name, recipe in (("longer", plain), ("rival", replace(plain, augment=True))):
             cdfsl.run(cdfsl.Experiment(recipe, model, data, replace(EPISODES, count=3)), name, progress=False)
         stored = {"table": read_csv("sweep/user_config.csv"), "episodes": episodes("longer")}
         return {

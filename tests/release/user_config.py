@@ -18,6 +18,6 @@ def get_config(preset):
 
 
 def get_sweep():
-    rows = {"Prototypes": {"model.name": "runs/pretrain/model_0"}}
+    rows = {"Prototypes": {"model.name": "runs/pretrain/model_0", "method.normalize": False, "method.logit_scale": 0.1}}
     settings = {"episodes.way": 3, "episodes.shot": 2, "episodes.query": 3}
     return Sweep("configs/protonet.py:paper", rows, ["colours"], settings, "user_config.py:pretraining")
