@@ -25,8 +25,8 @@ EPISODES = cdfsl.EpisodeConfig(count=20)
 METHODS = {
     "Zero-shot": ("zero_shot.py", {}, "", (8, -3)),
     "Tip-Adapter": ("baselines.py:tip_adapter", {}, "Zero-shot", (8, -3)),
-    "Prototypes": ("protonet.py", {}, "Zero-shot", (8, -7)),
-    "TIM (transductive)": ("baselines.py:tim", {}, "Prototypes", (8, 0)),
+    "Prototypes": ("protonet.py", {}, "Zero-shot", (8, -9)),
+    "TIM (transductive)": ("baselines.py:tim", {}, "Prototypes", (8, -5)),
     "LoRA": ("tir.py", {"sink": "none"}, "Prototypes", (8, -3)),
     "AWCoL (transductive)": ("awcol.py", {}, "", (8, -3)),
     "Fast": ("fast.py", {}, "AWCoL (transductive)", (8, -6)),
@@ -45,7 +45,7 @@ def cost_of_the_paper_recipe(class_names: tuple[str, ...]) -> float:
 
 def draw() -> None:
     text = (DOCS / "results.md").read_text()
-    rows = re.findall(r"^\| (\D+?) \| ([\d.]+) \| ([\d.]+) ± ([\d.]+) \|", text, re.MULTILINE)
+    rows = re.findall(r"^\| ([^|]+) \| ([\d.]+) \| ([\d.]+) ± ([\d.]+) \|", text, re.MULTILINE)
     paper_cost = float(re.search(r"`tir.py:paper` takes (\d+) TFLOP", text)[1])
     figure, axes = plt.subplots(figsize=(7, 4.2), layout="constrained")
     for name, *numbers in (row for row in rows if row[0] in METHODS):
