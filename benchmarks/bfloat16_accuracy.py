@@ -23,7 +23,7 @@ ROWS = [
 
 
 def main(data: Path, folder: Path) -> None:
-    print("| Config | Data | Shots | Episodes | Accuracy in float32, % | Change in bfloat16 |\n" + "|---" * 6 + "|")
+    print("| Config | Data | Shots | Episodes | Change of accuracy in bfloat16, points |\n" + "|---" * 5 + "|")
     for file, name, shot, count in ROWS:
         experiment = replace(
             to_experiment(load_config(f"configs/{file}")),
@@ -31,12 +31,10 @@ def main(data: Path, folder: Path) -> None:
             episodes=cdfsl.EpisodeConfig(count=count, shot=shot),
         )
         workdirs = {dtype: folder / f"{file} {name} {shot} {dtype}" for dtype in ("bfloat16", "float32")}
-        _, full = (
+        for dtype, workdir in workdirs.items():
             cdfsl.run(replace(experiment, model=replace(experiment.model, dtype=dtype)), workdir)
-            for dtype, workdir in workdirs.items()
-        )
         change = "{:+.2f} ± {:.2f}".format(*cdfsl.paired_difference(*workdirs.values()))
-        print(f"| `{file}` | {name} | {shot} | {count:,} | {full['accuracy']:.1f} | {change} |", flush=True)
+        print(f"| `{file}` | {name} | {shot} | {count:,} | {change} |", flush=True)
 
 
 if __name__ == "__main__":
