@@ -37,6 +37,12 @@ from cdfsl_jax.methods.features.protonet import ProtoNet
 from cdfsl_jax.methods.features.tim import Tim
 from cdfsl_jax.methods.language.tip_adapter import TipAdapter
 from cdfsl_jax.methods.language.zero_shot import ZeroShot
+from cdfsl_jax.methods.meta.gnn import Gnn
+from cdfsl_jax.methods.meta.maml import Maml
+from cdfsl_jax.methods.meta.matching_net import MatchingNet
+from cdfsl_jax.methods.meta.metaopt_net import MetaOptNet
+from cdfsl_jax.methods.meta.relation_net import RelationNet
+from cdfsl_jax.methods.meta.tpn import Tpn
 from cdfsl_jax.methods.tuning.awcol import Awcol, LearnerConfig
 from cdfsl_jax.methods.tuning.finetune import Finetune
 from cdfsl_jax.training.loop import pretrain
@@ -47,12 +53,13 @@ if TYPE_CHECKING:
 
 __all__ = [
     "AdaptedEncoder", "Awcol", "Backbone", "Classifier", "CoopConfig", "DataConfig", "Dataset", "EpisodeConfig",
-    "ExecutionConfig", "Experiment", "Fast", "Finetune", "Hooks", "ImageBatch", "InputError", "LearnerConfig",
-    "LoraConfig", "MapleConfig", "Method", "ModelConfig", "PaintConfig", "Paper", "PartnerConfig", "Predictor",
-    "Pretraining", "ProtoNet", "Recipe", "RegistersConfig", "Setting", "Shard", "Sink", "SparcConfig", "Task",
-    "TestTimeRegistersConfig", "Tim", "TipAdapter", "TirConfig", "TrainingConfig", "ZeroShot", "channel_cka",
-    "class_means", "cosines", "cross_entropy", "embed_classes", "find_images", "gradient_descent", "load_backbone",
-    "load_dataset", "paired_cka", "paired_difference", "pretrain", "read_episodes", "run", "unit",
+    "ExecutionConfig", "Experiment", "Fast", "Finetune", "Gnn", "Hooks", "ImageBatch", "InputError", "LearnerConfig",
+    "LoraConfig", "Maml", "MapleConfig", "MatchingNet", "MetaOptNet", "Method", "ModelConfig", "PaintConfig", "Paper",
+    "PartnerConfig", "Predictor", "Pretraining", "ProtoNet", "Recipe", "RegistersConfig", "RelationNet", "Setting",
+    "Shard", "Sink", "SparcConfig", "Task", "TestTimeRegistersConfig", "Tim", "TipAdapter", "TirConfig", "Tpn",
+    "TrainingConfig", "ZeroShot", "channel_cka", "class_means", "cosines", "cross_entropy", "embed_classes",
+    "find_images", "gradient_descent", "load_backbone", "load_dataset", "paired_cka", "paired_difference", "pretrain",
+    "read_episodes", "run", "unit",
 ]  # fmt: skip
 
 

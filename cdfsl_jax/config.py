@@ -33,7 +33,7 @@ class Sweep:
         data: benchmarks' names, `digits`, `tfds:NAME`, or the names of your own folders of classes under `--data`.
             As a mapping, it also gives each one config keys of its own.
         settings: config keys for all rows.
-        pretrain: the config of a pre-training whose models the rows use.
+        pretrain: the config of a pre-training whose models the rows use. A meta-learner gets one of its own.
     """
 
     config: str

@@ -73,11 +73,12 @@ def episodes_in(workdir):
 
 
 def import_oracle(name):
-    """timm and OpenCLIP import torchvision for transforms that their models do not use, and it may be absent."""
-    if not importlib.util.find_spec(name):
+    """timm, OpenCLIP and easyfsl import torchvision for parts that the tests do not use, and it may be absent."""
+    if not importlib.util.find_spec(name.partition(".")[0]):
         pytest.skip(f"{name} is not installed")
     parts = ("", ".transforms", ".transforms.functional", ".datasets", ".ops", ".ops.misc", ".models")
-    absent = [] if importlib.util.find_spec("torchvision") else [*parts, ".models.feature_extraction"]
+    parts += (".models.feature_extraction", ".models.resnet")
+    absent = () if importlib.util.find_spec("torchvision") else parts
     with pytest.MonkeyPatch.context() as patch:
         for part in absent:
             patch.setitem(sys.modules, f"torchvision{part}", mock.MagicMock(FrozenBatchNorm2d=type("Unused", (), {})))

@@ -14,9 +14,11 @@ from cdfsl_jax.config import SHIPPED_CONFIGS, load_config
 from cdfsl_jax.core.settings import deciding_settings
 from cdfsl_jax.data.benchmarks import BENCHMARKS
 from cdfsl_jax.main import main
-from tests import tiny_models
+from cdfsl_jax.methods import META_LEARNERS
+from tests import tiny_models, tiny_resnets
 
 SWEEPS = sorted(path.name for path in (SHIPPED_CONFIGS / "sweeps").glob("*.py"))
+QUOTED_ONLY = ("ATA", "STARTUP", "HVM", "ConFeSS", "RDC-FT", "LDP-net", "StyleAdv")
 # The tiny models have four blocks.
 TINY = {"episodes.count": 1, "episodes.query": 2, "method.steps": 2, "method.turn": 1, "method.tir.blocks": "1,3"}
 TINY |= {"method.lora.vision_blocks": "2-3", "method.maple.depth": 2, "method.test_time_registers.blocks": "0-1"}
@@ -43,7 +45,7 @@ def plan(tmp_path_factory):
 
 
 @pytest.fixture
-def run_tiny(models, colours, tmp_path, capsys):
+def run_tiny(models, colours, tmp_path, capsys, monkeypatch):
     jax.config.update("jax_disable_most_optimizations", True)
     stand_ins = {"clip": "clip", "siglip": "siglip", "dinov2": "dinov2", "PE-Core": "pe_core"}
 
@@ -55,6 +57,9 @@ def run_tiny(models, colours, tmp_path, capsys):
             if own.get(key):
                 like = [models[family] for word, family in stand_ins.items() if word in own[key]]
                 tiny[key] = like[0] if like else f"tests.tiny_resnets:{resnet}"
+        if kind := META_LEARNERS.get(own.get("method.name")):
+            monkeypatch.setattr(tiny_resnets, "headed", tiny_resnets.with_head_of(kind(), way=5), raising=False)
+            tiny["model.name"] = "tests.tiny_resnets:headed"
         if "training.models" in own:
             tiny["episodes.way"] = 3
         workdir = tmp_path / str(len(list(tmp_path.iterdir())))
@@ -66,13 +71,14 @@ def run_tiny(models, colours, tmp_path, capsys):
 
 def test_all_sweeps_build_and_can_share_a_work_directory(plan):
     campaign = plan(*SWEEPS)
-    assert [len(entries) for entries in campaign.manifests.values()] == [56, 16, 32, 32, 24, 44]
-    assert len(campaign.jobs) == 1 + 204 - 8 - 8
+    assert [len(entries) for entries in campaign.manifests.values()] == [56, 64, 32, 32, 24, 44]
+    assert len(campaign.jobs) == 7 + 252 - 8 - 8
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("config", PRESETS)
+@pytest.mark.parametrize("config", [preset for preset in PRESETS if "meta_learners" not in preset])
 def test_every_preset_runs(run_tiny, config):
+    """The meta-learners' are rows of a sweep."""
     assert run_tiny([f"--config={config}"])
 
 
@@ -90,9 +96,9 @@ def test_a_sweep_finds_every_figure_of_its_table(plan, assets, sweep):
     source = f"TIR table {sweep[-4]}" if "tir" in sweep else "AWCoL poster"
     with (assets / "spec/published.csv").open() as file:
         rows = [row for row in csv.DictReader(file) if row["source"] == source]
-    rows = [row for row in rows if "tir" in sweep or row["method"] in ("ProtoNet", "AWCoL")]
+    rows = [row for row in rows if "tir" in sweep or row["method"] not in QUOTED_ONLY]
     found = set()
-    for experiment in (job.description for job in plan(sweep).jobs if job.workdir.name != "pretrain"):
+    for experiment in (job.description for job in plan(sweep).jobs if "pretrain" not in job.workdir.parts):
         paper = experiment.method.paper_protocol(5, on_pretraining=True).name
         run = Run(None, deciding_settings(experiment.to_dict()), {"paper": paper}, 0, {}, {}, {})
         found.add((experiment.data.name, find_published(run).accuracy))

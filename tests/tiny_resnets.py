@@ -1,5 +1,7 @@
 """ResNet10s of a few thousand weights. `tests.tiny_resnets:first` and `:second` work as `model.name`."""
 
+from dataclasses import replace
+
 import jax
 import numpy as np
 
@@ -33,3 +35,14 @@ def first(config):
 
 def second(config):
     return build(config, 1)
+
+
+def with_head_of(recipe, way):
+    """Like `first`, with an untrained head of that meta-learner."""
+
+    def factory(config):
+        backbone = first(config)
+        new_head = jax.jit(lambda key: recipe.new_head(backbone, backbone.load_weights(), way, key))
+        return replace(backbone, load_head=lambda: jax.tree.map(lambda x: x + 0.01, new_head(jax.random.key(0))))
+
+    return factory

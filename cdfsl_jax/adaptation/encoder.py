@@ -185,9 +185,7 @@ class AdaptedEncoder:
         if self._is_frozen:
             return encoded
         if self._is_whole:
-            return (
-                backbone.training_features(variables, encoded)[0] if options else backbone.features(variables, encoded)
-            )
+            return backbone.embed(variables, encoded, batch_statistics)[0]
         bound = backbone.module.bind(variables, mutable="batch_stats")
         return bound.finish(encoded, start=self.first_changed_block, **options)
 

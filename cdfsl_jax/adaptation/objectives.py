@@ -41,6 +41,17 @@ def cross_entropy(logits: jax.Array, labels: jax.Array, weights: jax.Array | Non
     return jnp.average(optax.softmax_cross_entropy_with_integer_labels(logits, labels), weights=weights)
 
 
+@jax.custom_jvp
+def invert(matrix: jax.Array) -> jax.Array:
+    """On a CPU, a batched inversion blocks a thread of XLA's until others help, so two at once can deadlock."""
+    if jax.default_backend() != "cpu":
+        return jnp.linalg.inv(matrix)
+    return jax.custom_batching.sequential_vmap(jnp.linalg.inv)(matrix)
+
+
+invert.defjvps(lambda change, inverse, matrix: -inverse @ change @ inverse)
+
+
 class Descent(NamedTuple):
     parameters: Any
     optimizer: optax.OptState

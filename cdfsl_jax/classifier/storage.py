@@ -15,6 +15,7 @@ from cdfsl_jax.classifier.model import Arrays, Sizes, TaskModel
 from cdfsl_jax.core.errors import InputError, abridge, require
 from cdfsl_jax.core.files import read_versioned, write_json, write_whole
 from cdfsl_jax.core.plugins import plugins_in
+from cdfsl_jax.core.settings import with_stored_positions
 from cdfsl_jax.data.sources import DataConfig
 from cdfsl_jax.engine.experiment import Experiment
 from cdfsl_jax.models.loading import ModelConfig, load_backbone
@@ -73,7 +74,7 @@ def open_classifier(
     """Takes the arguments of `Classifier.load`, and spares a command the import of scikit-learn."""
     description, arrays = read(folder := folder.expanduser())
     try:
-        settings, checksums = description["settings"], description["weights_sha256"]
+        settings, checksums = with_stored_positions(description["settings"]), description["weights_sha256"]
         classes, names = np.array(description["classes"]), tuple(description["descriptions"])
         sizes, view = Sizes(description["labelled"], description["unlabelled"]), description["view"]
         plugins = plugins_in(settings)

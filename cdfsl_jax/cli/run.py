@@ -4,7 +4,8 @@ usage: cdfsl run --config=FILE[:preset] [--config.KEY=VALUE ...] [--workdir=DIR]
                  [--distributed=auto | --distributed=HOST:PORT --process=I/N]
    or: python -m cdfsl_jax.main ...
 
-  --config       configs/tir.py, awcol.py, baselines.py, fast.py, pretrain.py, protonet.py, zero_shot.py, or your own
+  --config       configs/tir.py, awcol.py, baselines.py, fast.py, meta_learners.py, pretrain.py, protonet.py,
+                 zero_shot.py, or your own
   --workdir      where results go; by default a folder under runs/ that is named after the config
   --shard        run only episodes I, I + N, ..., or pre-train only those models; shards may share a work directory
   --distributed  join other processes with jax.distributed: auto under srun or on a TPU, else the first one's address

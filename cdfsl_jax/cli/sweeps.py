@@ -17,6 +17,7 @@ from cdfsl_jax.core.errors import InputError, abridge, require, require_choice
 from cdfsl_jax.data.benchmarks import BENCHMARKS
 from cdfsl_jax.data.locating import letters
 from cdfsl_jax.launching.plan import Campaign, Job
+from cdfsl_jax.methods import META_LEARNERS
 from cdfsl_jax.models.pretrained import DEFAULT_WORKDIR
 from cdfsl_jax.training.settings import Pretraining
 
@@ -58,13 +59,14 @@ def plan_campaign(sweep_files: list[str], request: Request) -> Campaign:
         manifest = request.workdir / (_folder_name(f"{path.stem} {preset}") + SUFFIX)
         require(manifest not in manifests, f"Two sweeps are called {path.stem}. Give each once, or rename one.")
         entries = manifests[manifest] = []
-        if sweep.pretrain:
-            add(_pretraining_job(_absolute(sweep.pretrain, path.parent), request))
+        pretrain = sweep.pretrain and _absolute(sweep.pretrain, path.parent)
         for row in sweep.rows:
             config = _absolute(sweep.rows[row].get("config", sweep.config), path.parent)
             defaults = traverse_util.flatten_dict(load_config(config).to_dict(), sep=".")
             known_keys |= defaults.keys()
             settings = _row_settings(sweep, row, defaults, request)
+            if pretrain:
+                add(_pretraining_job(pretrain, (defaults | settings)["method.name"], request))
             for data in sweep.data:
                 workdir = request.workdir / _folder_name(row) / _folder_name(data)
                 require(workdir not in (e.workdir for e in entries), f"{path} has {row} on {data} twice. Rename one.")
@@ -94,11 +96,15 @@ def _row_settings(sweep: Sweep, row: str, defaults: dict[str, Any], request: Req
     return settings
 
 
-def _pretraining_job(config: str, request: Request) -> Job:
+def _pretraining_job(config: str, method: str, request: Request) -> Job:
+    """The one that the sweep's rows share, or a meta-learner's own."""
     settings, data = dict(request.pretraining_settings), load_config(config).data
+    workdir = request.workdir / _PRETRAINING_FOLDER
+    if method in META_LEARNERS:
+        settings, workdir = settings | {"training.objective": method, "training.models": "1"}, workdir / method
     if not settings.get("data.root", data.root):
         settings |= _data_settings(settings.get("data.name", data.name), request.data)
-    return _job("The pre-training", config, settings, request.workdir / _PRETRAINING_FOLDER)
+    return _job("The pre-training", config, settings, workdir)
 
 
 def _job(name: str, config_name: str, settings: Mapping[str, Any], workdir: Path) -> Job:

@@ -90,6 +90,7 @@ class Method:
             it, the method cannot become a `Classifier`.
         leave_one_out: `(frozen, task)` to logits for each support image from all the others, if that is cheap.
         pairwise: a quicker form, which the engine may use for many episodes on cached features.
+        bytes_a_query: the memory that a method on cached features needs beyond them, which limits a batch of episodes.
     """
 
     predict: Callable[[Any, Any, Task, Any], jax.Array]
@@ -108,6 +109,7 @@ class Method:
     predict_unseen: Callable[[Any, Any, Task, Any], jax.Array] | None = None
     leave_one_out: Callable[[Any, Task], jax.Array] | None = None
     pairwise: Pairwise | None = None
+    bytes_a_query: int = 0
 
     def __post_init__(self) -> None:
         require(0 <= self.steps <= MAX_STEPS, f"method.steps must be from 0 to {MAX_STEPS}.")

@@ -42,6 +42,12 @@ def stored_settings(description: Any) -> dict[str, Any]:
     return settings
 
 
+def with_stored_positions(settings: dict[str, Any]) -> dict[str, Any]:
+    """The first release stored no `model.positions`, and resampled those of every model bicubically."""
+    is_resized = any(settings.get(role, {}).get("image_size") for role in _MODELS)
+    return settings | {"model": {"positions": "bicubic" if is_resized else "auto", **settings.get("model", {})}}
+
+
 def deciding_settings(settings: dict[str, Any]) -> dict[str, Any]:
     """Those of `Experiment.to_dict` that decide an episode's result, under dotted keys."""
     flat = traverse_util.flatten_dict(settings, sep=".")

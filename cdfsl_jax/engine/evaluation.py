@@ -130,7 +130,7 @@ def automatic_episodes(episodes: EpisodeConfig, built: BuiltMethod, light_bytes:
     support = episodes.way * episodes.shot * (AUGMENTED_VIEWS if method.augment else 1)
     queries = episodes.way * episodes.query
     if light_bytes is not None:
-        return frozen_episodes_that_fit(light_bytes * (support + queries))
+        return frozen_episodes_that_fit(light_bytes * (support + queries) + method.bytes_a_query * queries)
     # A transductive loss needs all the images at once. Prediction holds about a tenth of what training does.
     images = support + queries if method.transductive else min(max(support, queries // 10), layout.microbatch)
     return episodes_that_fit(layout.devices[0], images * np.max(sides) ** 2)

@@ -39,7 +39,7 @@ class ExecutionConfig:
 
 @dataclass(frozen=True)
 class PartnerConfig:
-    """A second model, for a method that uses two. It has the first one's `dtype`."""
+    """A second model, for a method that uses two. It has the first one's `dtype` and `positions`."""
 
     name: str = ""
     image_size: int = 0
@@ -81,11 +81,7 @@ class Experiment:
 
     def models(self) -> list[ModelConfig]:
         """The model, and the partner if there is one."""
-        partner = self.partner
-        return [
-            self.model,
-            *([ModelConfig(partner.name, partner.image_size, self.model.dtype)] if partner.name else []),
-        ]
+        return [self.model, *([replace(self.model, **asdict(self.partner))] if self.partner.name else [])]
 
 
 def with_dtype(experiment: Experiment, dtype: str | None = None) -> Experiment:

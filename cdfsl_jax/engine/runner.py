@@ -3,6 +3,7 @@
 import logging
 import os
 import time
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,7 @@ from cdfsl_jax.engine.evaluation import Evaluation
 from cdfsl_jax.engine.experiment import Experiment, default_workdir, with_dtype
 from cdfsl_jax.engine.processes import Shard, own_place
 from cdfsl_jax.engine.results import describe_environment, describe_protocol, summarize
-from cdfsl_jax.engine.workdir import Workdir, append_episodes, read_episodes, stored_dtype
+from cdfsl_jax.engine.workdir import Workdir, append_episodes, read_config, read_episodes, stored_dtype
 from cdfsl_jax.models.backbone import Backbone
 from cdfsl_jax.models.loading import load_backbone
 from cdfsl_jax.models.pretrained import find_step, read_description
@@ -42,7 +43,8 @@ def run(
         InputError: for bad settings, data or weights, or a loss that is not finite. Finished episodes are kept.
     """
     started, count = time.perf_counter(), experiment.episodes.count
-    directory, dataset, checksums, stored, inputs = open_run(experiment, Path(workdir or default_workdir(experiment)))
+    path = Path(workdir or default_workdir(experiment))
+    experiment, directory, dataset, checksums, stored, inputs = open_run(experiment, path)
     shard = (shard or Shard()).part(own_place())
     numbers = shard.of(count)
     remaining = len(numbers) - len(_accuracies(directory, numbers))
@@ -85,11 +87,15 @@ def run(
     return results
 
 
-def open_run(experiment: Experiment, path: Path) -> tuple[Workdir, Dataset, Checksums, Any, Any]:
+def open_run(experiment: Experiment, path: Path) -> tuple[Experiment, Workdir, Dataset, Checksums, Any, Any]:
     """Refuses a directory that holds another run, by the cheapest checks first. Writes nothing.
 
-    The last two results are its `config.json`, if any, and the `inputs` that are known without building the method.
+    With `model.positions=auto`, the experiment that comes back has the stored run's. The last two results are its
+    `config.json`, if any, and the `inputs` that are known without building the method.
     """
+    if experiment.model.positions == "auto" and (path.expanduser() / "config.json").is_file():
+        positions = read_config(path.expanduser())["model"]["positions"]
+        experiment = replace(experiment, model=replace(experiment.model, positions=positions))
     directory = Workdir(path.expanduser(), experiment.to_dict(), default_settings(experiment))
     if not (stored := directory.stored_config({})):
         for model in experiment.models():
@@ -102,7 +108,7 @@ def open_run(experiment: Experiment, path: Path) -> tuple[Workdir, Dataset, Chec
     directory.stored_config(inputs)
     checksums = Checksums(directory.path, dataset, plugins_in(directory.settings))
     checksums.require_unchanged()
-    return directory, dataset, checksums, stored, inputs
+    return experiment, directory, dataset, checksums, stored, inputs
 
 
 def _describe_models(settings: dict[str, Any], backbones: list[Backbone]) -> dict[str, Any]:

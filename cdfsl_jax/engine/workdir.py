@@ -11,7 +11,7 @@ import filelock
 
 from cdfsl_jax.core.errors import InputError, require
 from cdfsl_jax.core.files import read_versioned, write_json
-from cdfsl_jax.core.settings import deciding_settings, require_same_settings
+from cdfsl_jax.core.settings import deciding_settings, require_same_settings, with_stored_positions
 from cdfsl_jax.engine.processes import Shard
 
 FORMAT = 1
@@ -107,7 +107,8 @@ def settings_in(config: dict[str, Any]) -> dict[str, Any]:
 
 def read_config(directory: Path) -> dict[str, Any]:
     path = directory / "config.json"
-    return read_versioned(path, FORMAT, f"{path} is not the config of a cdfsl_jax run. {_OTHER_WORKDIR}.")
+    refusal = f"{path} is not the config of a cdfsl_jax run. {_OTHER_WORKDIR}."
+    return with_stored_positions(read_versioned(path, FORMAT, refusal))
 
 
 def read_results(directory: Path) -> dict[str, Any] | None:

@@ -10,10 +10,20 @@ from cdfsl_jax.methods.features.protonet import ProtoNet
 from cdfsl_jax.methods.features.tim import Tim
 from cdfsl_jax.methods.language.tip_adapter import TipAdapter
 from cdfsl_jax.methods.language.zero_shot import ZeroShot
+from cdfsl_jax.methods.meta.gnn import Gnn
+from cdfsl_jax.methods.meta.learner import MetaLearner
+from cdfsl_jax.methods.meta.maml import Maml
+from cdfsl_jax.methods.meta.matching_net import MatchingNet
+from cdfsl_jax.methods.meta.metaopt_net import MetaOptNet
+from cdfsl_jax.methods.meta.relation_net import RelationNet
+from cdfsl_jax.methods.meta.tpn import Tpn
 from cdfsl_jax.methods.tuning.awcol import Awcol
 from cdfsl_jax.methods.tuning.finetune import Finetune
 
 DEFAULT_RECIPE = "finetune"
+META_LEARNERS: dict[str, type[MetaLearner]] = {
+    kind.name: kind for kind in (MatchingNet, RelationNet, MetaOptNet, Maml, Gnn, Tpn)
+}
 RECIPES: dict[str, Callable[..., Recipe]] = {
     "awcol": Awcol,
     "fast": Fast,
@@ -22,6 +32,7 @@ RECIPES: dict[str, Callable[..., Recipe]] = {
     "tim": Tim,
     "tip_adapter": TipAdapter,
     "zero_shot": ZeroShot,
+    **META_LEARNERS,
 }
 
 

@@ -45,6 +45,7 @@ class Backbone:
         mean, std: of each colour, for pixels from 0 to 1.
         fingerprint: identifies the exact weights.
         pinned_name: for a model from the hub, `name@revision`, which will always give these weights.
+        load_head: returns the variables of the head that a meta-learner's pre-training gave it, if any.
     """
 
     name: str
@@ -55,6 +56,7 @@ class Backbone:
     text: TextEncoder | None
     fingerprint: Callable[[], str]
     pinned_name: str = ""
+    load_head: Callable[[], Any] = dict
 
     @property
     def image_size(self) -> int:
@@ -92,3 +94,7 @@ class Backbone:
         has_norm = "batch_statistics" in inspect.signature(self.module.__call__).parameters
         options = {"batch_statistics": True} if has_norm else {}
         return self.module.apply(weights, self.normalize(images), mutable=["batch_stats"], **options)
+
+    def embed(self, weights: Any, images: jax.Array, train: bool) -> tuple[jax.Array, Any]:
+        """`training_features`, or else `features` and no statistics."""
+        return self.training_features(weights, images) if train else (self.features(weights, images), {})

@@ -26,6 +26,8 @@ class Architecture:
     text: TextTransformer | None = None
     text_table: Table | None = None
     word_table: str = "text_model.embeddings.token_embedding.weight"
+    positions: str = "bicubic"
+    """What `model.positions=auto` means. Stored runs and classifiers rely on it."""
 
 
 def _clip(config: Any, dtype: str) -> Architecture:
@@ -77,6 +79,7 @@ def _siglip(config: Any, dtype: str) -> Architecture:
         std=(0.5, 0.5, 0.5),
         text=_text(text, text.projection_size, dtype, causal=False),
         text_table=_tower_table("text_model", "final_layer_norm") | dense("projection", "text_model.head"),
+        positions="antialiased_bilinear",
     )
 
 

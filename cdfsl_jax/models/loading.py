@@ -25,7 +25,7 @@ from cdfsl_jax.models.checkpoint import Checkpoint, Derived, DerivedWeights, ope
 from cdfsl_jax.models.families import FAMILIES, LOGIT_SCALE, UNNEEDED_TENSORS, Architecture, timm_resnet
 from cdfsl_jax.models.files import OPEN_CLIP_CONFIG, ModelFiles
 from cdfsl_jax.models.pe_core import pe_core
-from cdfsl_jax.models.positions import resample_positions
+from cdfsl_jax.models.positions import RESAMPLINGS, resample_positions
 from cdfsl_jax.models.precision import is_bfloat16_faster
 from cdfsl_jax.models.resnet import RESNETS
 from cdfsl_jax.models.text import TextEncoder, tokenizer_of
@@ -44,12 +44,16 @@ class ModelConfig:
     """In pixels; 0 is the model's own."""
     dtype: str = "auto"
     """`auto` is bfloat16 where the device is faster in it."""
+    positions: str = "auto"
+    """How a ViT's position embeddings are resampled to another image size: `bicubic`, `antialiased_bilinear` or
+    `antialiased_bicubic`. `auto` is the second for SigLIP, the third for PE-Core, and else the first."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "name", str(self.name))  # Callers may pass a Path.
         require(self.name, "model.name is empty. Give a hub name or a folder.")
         require(0 <= self.image_size <= MAX_IMAGE_SIZE, f"model.image_size must be from 0 to {MAX_IMAGE_SIZE}.")
         require_choice("model.dtype", self.dtype, ("auto", "float32", "bfloat16"))
+        require_choice("model.positions", self.positions, ("auto", *RESAMPLINGS))
 
     def resolved_dtype(self) -> str:
         """For a model on its own. A new run or classifier settles `auto` first, for all of its models together."""
@@ -75,9 +79,10 @@ def load_backbone(config: ModelConfig) -> Backbone:
     files = ModelFiles(config.name)
     architecture = _read_architecture(files, config.resolved_dtype())
     vision, table = _at_image_size(architecture.vision, config.image_size), architecture.vision_table
+    rule = architecture.positions if config.positions == "auto" else config.positions
     preprocessor = {}  # timm keeps a ResNet's in config.json.
     if isinstance(vision, VisionTransformer):
-        vision, table = _with_fused_attention(vision), _with_resampled_positions(table, vision)
+        vision, table = _with_fused_attention(vision), _with_resampled_positions(table, vision, rule)
         preprocessor = files.read_json("preprocessor_config.json")
     checkpoint = cache(lambda: _open_checked(files, architecture))
 
@@ -87,7 +92,7 @@ def load_backbone(config: ModelConfig) -> Backbone:
     return Backbone(
         name=config.name,
         module=vision,
-        load_weights=DerivedWeights(files, vision, load_weights),
+        load_weights=DerivedWeights(files, (vision, rule), load_weights),
         mean=tuple(preprocessor.get("image_mean", architecture.mean)),
         std=tuple(preprocessor.get("image_std", architecture.std)),
         text=_text_encoder(files, architecture, checkpoint),
@@ -124,7 +129,8 @@ def names_architecture(name: str) -> bool:
 
 def _from_pretraining(config: ModelConfig, step: Path) -> Backbone:
     """Any text tower is left out, since the vision tower has moved away from it."""
-    trained = pretrained.read_description(step.parent)["model"]
+    description = pretrained.read_description(step.parent)
+    trained = description["model"]
     module = trained["name"].partition(":")[0]
     require(  # A checkpoint may come from anyone, so it cannot make this process import code.
         not is_plugin(trained["name"]) or module in sys.modules,
@@ -137,8 +143,18 @@ def _from_pretraining(config: ModelConfig, step: Path) -> Backbone:
         not backbone.has_tokens or vision.image_size == backbone.image_size,
         f"{config.name} is a transformer that was pre-trained at {backbone.image_size} px. Set its image size to 0.",
     )
-    weights = cache(lambda: pretrained.restore(step, "variables", variable_shapes(vision)))
-    return Backbone(config.name, vision, weights, backbone.mean, backbone.std, None, lambda: digest(weights()))
+    head = pretrained.head_shapes(description)
+    whole = cache(lambda: pretrained.restore(step, "variables", pretrained.with_head(variable_shapes(vision), head)))
+    return Backbone(
+        name=config.name,
+        module=vision,
+        load_weights=lambda: pretrained.split_head(whole())[0],
+        mean=backbone.mean,
+        std=backbone.std,
+        text=None,
+        fingerprint=lambda: digest(whole()),
+        load_head=lambda: pretrained.split_head(whole())[1],
+    )
 
 
 def variable_shapes(vision: Any) -> Any:
@@ -204,9 +220,9 @@ def _open_checked(files: ModelFiles, architecture: Architecture) -> Checkpoint:
     return checkpoint
 
 
-def _with_resampled_positions(table: conversion.Table, vision: VisionTransformer) -> conversion.Table:
-    stored, sizes = table["positions"], (vision.has_class_token, vision.patches)
-    return table | {"positions": stored._replace(combine=lambda x: resample_positions(stored.combine(x), *sizes))}
+def _with_resampled_positions(table: conversion.Table, vision: VisionTransformer, rule: str) -> conversion.Table:
+    stored, form = table["positions"], (vision.has_class_token, vision.patches, rule)
+    return table | {"positions": stored._replace(combine=lambda x: resample_positions(stored.combine(x), *form))}
 
 
 def _text_encoder(files: ModelFiles, model: Architecture, checkpoint: Callable[[], Checkpoint]) -> TextEncoder | None:

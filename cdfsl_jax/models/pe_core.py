@@ -44,6 +44,7 @@ def pe_core(name: str, settings: dict[str, Any], dtype: str) -> Architecture:
             ),
             text_table=_text_table(),
             word_table="text.token_embedding.weight",
+            positions="antialiased_bicubic",
         )
     except (KeyError, TypeError, AttributeError) as error:
         raise InputError(

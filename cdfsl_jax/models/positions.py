@@ -8,16 +8,20 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+RESAMPLINGS = ("bicubic", "antialiased_bilinear", "antialiased_bicubic")
 _BASE = 10_000
 
 
-def resample_positions(positions: np.ndarray, first_patch: int, patches: int) -> np.ndarray:
-    """Resamples the square grid in `positions[first_patch:]` to `patches` entries, as transformers does."""
+def resample_positions(positions: np.ndarray, first_patch: int, patches: int, rule: str) -> np.ndarray:
+    """Resamples the square grid in `positions[first_patch:]` to `patches` entries, as PyTorch's `interpolate` does."""
     old_side, new_side = math.isqrt(len(positions) - first_patch), math.isqrt(patches)
     if old_side == new_side:
         return positions
     grid = einops.rearrange(positions[first_patch:], "(y x) d -> y x d", y=old_side)
-    weights = _bicubic_weights(old_side, new_side)
+    if rule == "bicubic":
+        weights = _bicubic_weights(old_side, new_side)
+    else:
+        weights = np.asarray(jax.image.resize(np.eye(old_side), (new_side, old_side), rule.partition("_")[2]))
     resampled = np.einsum("Yy,Xx,yxd->YXd", weights, weights, grid, optimize=True)
     return np.concatenate([positions[:first_patch], einops.rearrange(resampled, "y x d -> (y x) d")], dtype=np.float32)
 

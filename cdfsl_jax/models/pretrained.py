@@ -14,10 +14,33 @@ from cdfsl_jax.core.files import read_versioned
 FORMAT = 1
 DESCRIPTION = "pretraining.json"
 DEFAULT_WORKDIR = Path("runs/pretrain")
+_HEAD = "episode_head"
 
 
 def model_folder(workdir: Path, index: int) -> Path:
     return workdir / f"model_{index}"
+
+
+def with_head(variables: Any, head: Any) -> Any:
+    """A meta-learner's head lies in the backbone's collections, so that both are trained and stored as one."""
+    return variables | {name: {**variables.get(name, {}), _HEAD: own} for name, own in head.items()}
+
+
+def split_head(variables: Any) -> tuple[Any, Any]:
+    rest = {name: {key: value for key, value in own.items() if key != _HEAD} for name, own in variables.items()}
+    head = {name: own[_HEAD] for name, own in variables.items() if _HEAD in own}
+    return {name: own for name, own in rest.items() if own}, head
+
+
+def describe_head(head: Any) -> dict[str, Any]:
+    """The entry of a description from which `head_shapes` reads, so that loading needs no method."""
+    shapes = {path: list(leaf.shape) for path, leaf in traverse_util.flatten_dict(head, sep="/").items()}
+    return {"head": shapes} if head else {}
+
+
+def head_shapes(description: dict[str, Any]) -> Any:
+    shapes = {path: jax.ShapeDtypeStruct(shape, "float32") for path, shape in description.get("head", {}).items()}
+    return traverse_util.unflatten_dict(shapes, sep="/")
 
 
 def read_description(folder: Path) -> dict[str, Any]:
@@ -51,6 +74,8 @@ def find_step(name: str) -> Path | None:
         return path / str(planned)
     require(not (model_folder(path, 0) / DESCRIPTION).exists(), f"Name one model of {name}: {model_folder(path, 0)}.")
     could_be_on_hub = re.fullmatch(r"\w[^/]*/[^/]+", name)
+    if path.parent.parent.name == DEFAULT_WORKDIR.name:
+        command += f" --config.training.objective={shlex.quote(path.parent.name)} --config.training.models=1"
     require(
         could_be_on_hub or not re.fullmatch(r"model_\d+", path.name) or (path / "config.json").exists(),
         f"There is no pre-trained model in {name}. Make it with:\n"

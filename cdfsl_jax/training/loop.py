@@ -5,7 +5,7 @@ import math
 import os
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +21,7 @@ from cdfsl_jax.engine.programs import always_compiling
 from cdfsl_jax.engine.results import mean_and_interval
 from cdfsl_jax.models.backbone import Backbone
 from cdfsl_jax.models.loading import starting_backbone, variable_shapes
-from cdfsl_jax.models.pretrained import DEFAULT_WORKDIR, model_folder
+from cdfsl_jax.models.pretrained import describe_head, model_folder, split_head, with_head
 from cdfsl_jax.training.settings import Pretraining, divide_classes
 from cdfsl_jax.training.store import CheckpointStore, claim, open_curves
 from cdfsl_jax.training.trainer import LabelledEpisode, Trainer, TrainingState
@@ -47,7 +47,7 @@ def pretrain(
     Raises:
         InputError: for bad settings, data or checkpoints, or a loss that is not finite. Checkpoints are kept.
     """
-    root, shard = Path(workdir or DEFAULT_WORKDIR).expanduser(), shard or Shard()
+    root, shard = Path(workdir or settings.default_workdir).expanduser(), shard or Shard()
     require(root.is_dir() or not root.exists(), f"{root} is a file. Choose another --workdir.")
     team = own_place()
     if settings.training.episodes_per_step % team.count:
@@ -78,13 +78,25 @@ class _Job:
         self.backbone = self.start_of(0)
 
     def start_of(self, index: int) -> Backbone:
-        root = jax.random.key(self.settings.seed, impl="threefry2x32")
-        return starting_backbone(self.settings.model, jax.random.fold_in(root, index))
+        return starting_backbone(self.settings.model, self.key_of(index))
+
+    def key_of(self, index: int) -> jax.Array:
+        return jax.random.fold_in(jax.random.key(self.settings.seed, impl="threefry2x32"), index)
+
+    def with_new_head(self, weights: Any, key: jax.Array) -> Any:
+        learner, way = self.settings.meta_learner, self.settings.episodes.way
+        head = jax.jit(partial(learner.new_head, self.backbone, way=way))(weights, key=key) if learner else {}
+        return with_head(weights, head)
+
+    @cached_property
+    def variable_shapes(self) -> Any:
+        return jax.eval_shape(self.with_new_head, variable_shapes(self.backbone.module), self.key_of(0))
 
     def describe(self, index: int) -> dict[str, Any]:
         inputs = {"data": self.training_classes.fingerprint(), "weights": self.backbone.fingerprint()}
         facts = {"index": index, "steps": self.settings.steps, "images": len(self.training_classes.ids)}
-        return {**self.settings.to_dict(), **facts, "fingerprints": inputs}
+        head = describe_head(split_head(self.variable_shapes)[1])
+        return {**self.settings.to_dict(), **facts, **head, "fingerprints": inputs}
 
     @cached_property
     def trainer(self) -> Trainer:
@@ -135,10 +147,11 @@ class _Job:
             yield step, state, metrics, self.validate(state) if is_due else None
 
     def first_state(self, index: int) -> TrainingState:
-        return self.trainer.initial_state(self.start_of(index).load_weights())
+        head_key = jax.random.fold_in(self.key_of(index), 1)
+        return self.trainer.initial_state(self.with_new_head(self.start_of(index).load_weights(), head_key))
 
     def state_shapes(self) -> TrainingState:
-        return jax.eval_shape(self.trainer.initial_state, variable_shapes(self.backbone.module))
+        return jax.eval_shape(self.trainer.initial_state, self.variable_shapes)
 
     def validate(self, state: TrainingState) -> dict[str, Any]:
         """On the same episodes for every model and step. Those that fill up the last batch do not count."""

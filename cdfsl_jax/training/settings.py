@@ -3,6 +3,7 @@
 import math
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,10 @@ from cdfsl_jax.core.settings import check_seed, stored_settings
 from cdfsl_jax.data.dataset import Dataset
 from cdfsl_jax.data.episodes import EpisodeConfig, usable_classes
 from cdfsl_jax.data.sources import DataConfig, load_dataset
+from cdfsl_jax.methods import META_LEARNERS
+from cdfsl_jax.methods.meta.learner import MetaLearner
 from cdfsl_jax.models.loading import ModelConfig
+from cdfsl_jax.models.pretrained import DEFAULT_WORKDIR
 
 MAX_MODELS = 100
 _HELD_OUT_SHARE = 0.2
@@ -34,15 +38,18 @@ class TrainingConfig:
     """In steps. Each checkpoint is validated."""
     validation_episodes: int = 100
     objective: str = "prototypes"
-    """Or a plugin, from the `Pretraining` to `(support, labels, queries, query_labels) -> (loss, logits)`."""
+    """Or a meta-learner: `matching_net`, `relation_net`, `metaopt_net`, `maml`, `gnn` or `tpn`.
+    Or a plugin, from the `Pretraining` to `(support, labels, queries, query_labels) -> (loss, logits)`."""
     optimizer: str = "adam"
     """Or a plugin, from the learning rate to an Optax optimiser, such as `optax:adamw`."""
+    second_order: bool = False
+    """Whether MAML differentiates through the gradients of its steps."""
 
     def __post_init__(self) -> None:
         require(1 <= self.models <= MAX_MODELS, f"training.models must be from 1 to {MAX_MODELS}.")
-        for key, built_in in (("objective", "prototypes"), ("optimizer", "adam")):
+        for key, built_in in (("objective", ["prototypes", *META_LEARNERS]), ("optimizer", ["adam"])):
             if not is_plugin(getattr(self, key)):
-                require_choice(f"training.{key}", getattr(self, key), [built_in, PLUGIN_EXAMPLE])
+                require_choice(f"training.{key}", getattr(self, key), [*built_in, PLUGIN_EXAMPLE])
         for key in ("episodes_per_step", "learning_rate", "logit_scale", "checkpoint_every", "validation_episodes"):
             require(0 < getattr(self, key) < math.inf, f"training.{key} must be above 0.")
 
@@ -67,6 +74,16 @@ class Pretraining:
     @property
     def steps(self) -> int:
         return self.episodes.count // self.training.episodes_per_step
+
+    @property
+    def meta_learner(self) -> MetaLearner | None:
+        kind = META_LEARNERS.get(self.training.objective)
+        return kind() if kind else None
+
+    @property
+    def default_workdir(self) -> Path:
+        """Where the configs look for its models."""
+        return DEFAULT_WORKDIR / self.training.objective if self.meta_learner else DEFAULT_WORKDIR
 
     def to_dict(self) -> dict[str, Any]:
         return stored_settings(self)

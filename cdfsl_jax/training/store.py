@@ -19,7 +19,7 @@ from cdfsl_jax.training.settings import Pretraining
 from cdfsl_jax.training.trainer import TrainingState
 
 _KEPT_CHECKPOINTS = 2
-_MAY_CHANGE = r"format|steps|images|training\.(models|checkpoint_every|validation_episodes)"
+_MAY_CHANGE = r"format|head\..*|steps|images|training\.(models|checkpoint_every|validation_episodes)"
 
 
 class CheckpointStore:

@@ -1,6 +1,7 @@
 """The compiled step and the validation of a backbone under an objective, with episodes spread over devices."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -10,10 +11,12 @@ import optax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from cdfsl_jax.adaptation.objectives import cross_entropy, descend, prototype_logits
+from cdfsl_jax.core.method import Task
 from cdfsl_jax.core.plugins import import_plugin, is_plugin
 from cdfsl_jax.data.episodes import EpisodeImages
 from cdfsl_jax.engine.batches import stack_filled
 from cdfsl_jax.engine.programs import UNKEPT, Traces
+from cdfsl_jax.methods.meta.learner import Source
 from cdfsl_jax.models.backbone import Backbone
 from cdfsl_jax.training.settings import Pretraining
 
@@ -40,8 +43,7 @@ class Trainer:
         self.devices = [device for process in range(processes) for device in jax.local_devices(process)[:each]]
         mesh = Mesh(np.array(self.devices), (_AXIS,))
         self._everywhere, self._spread = NamedSharding(mesh, PartitionSpec()), NamedSharding(mesh, PartitionSpec(_AXIS))
-        self._backbone = backbone
-        self._objective = _factory("objective", config.objective, _prototypes)(settings)
+        self._episode = _episode_function(settings, backbone)
         self._optimizer = _factory("optimizer", config.optimizer, optax.adam)(config.learning_rate)
         # A kept program is one device's, and this one spans them all.
         traces = Traces.of(settings.to_dict(), [backbone]) if len(self.devices) == 1 else UNKEPT
@@ -72,14 +74,9 @@ class Trainer:
         """Each episode's loss, accuracy and new running statistics."""
 
         def score(episode: Any) -> tuple[jax.Array, jax.Array, Any]:
-            (support, labels, queries), backbone = episode.images, self._backbone
-            images = jnp.concatenate([support, queries])
-            features, statistics = (
-                backbone.training_features(variables, images) if train else (backbone.features(variables, images), None)
-            )
-            loss, logits = self._objective(
-                features[: len(labels)], labels, features[len(labels) :], episode.query_labels
-            )
+            support, labels, queries = episode.images
+            task = Task(support, labels, None, queries)
+            loss, logits, statistics = self._episode(variables, task, episode.query_labels, train)
             return loss, 100 * jnp.mean(logits.argmax(axis=1) == episode.query_labels), statistics
 
         return jax.vmap(score)(batch)
@@ -95,6 +92,20 @@ class Trainer:
         params, optimizer = descend(self._optimizer, gradient, params, state.optimizer)
         variables = {**state.variables, **statistics, "params": params}
         return TrainingState(variables, optimizer), {"loss": loss, "accuracy": accuracy}
+
+
+def _episode_function(settings: Pretraining, backbone: Backbone) -> Callable[..., tuple[jax.Array, jax.Array, Any]]:
+    """`(variables, task, query_labels, train)` to the loss, the queries' logits and the new running statistics."""
+    if learner := settings.meta_learner:
+        return partial(learner.source_episode, backbone, Source(settings.episodes.way, settings.training.second_order))
+    objective = _factory("objective", settings.training.objective, _prototypes)(settings)
+
+    def on_embeddings(variables: Any, task: Task, query_labels: jax.Array, train: bool) -> Any:
+        features, statistics = backbone.embed(variables, jnp.concatenate([task.support, task.queries]), train)
+        support, queries = jnp.split(features, [len(task.labels)])
+        return *objective(support, task.labels, queries, query_labels), statistics
+
+    return on_embeddings
 
 
 def _factory(key: str, name: str, built_in: Any) -> Any:

@@ -201,3 +201,19 @@ def test_a_data_set_and_a_model_from_another_package(experiment, models, colours
         cdfsl.DataConfig("tests.plugin:slow_folder", colours),
     )
     assert cdfsl.run(replace(experiment, method=cdfsl.ProtoNet(), model=model, data=data), tmp_path)["accuracy"] > 80
+
+
+def test_a_run_from_before_there_was_a_choice_keeps_bicubic_positions(models, colours, tmp_path):
+    def run(workdir, positions):
+        experiment = small_experiment(cdfsl.ProtoNet(logit_scale=100.0), "any", colours, 1)
+        cdfsl.run(replace(experiment, model=cdfsl.ModelConfig(models["siglip"], 8, positions=positions)), workdir)
+        return np.array([episode["probabilities"] for episode in episodes_in(workdir)])
+
+    bicubic, path = run(tmp_path / "old", "bicubic"), tmp_path / "old/config.json"
+    config = json.loads(path.read_text())
+    del config["model"]["positions"]
+    path.write_text(json.dumps(config))
+    (tmp_path / "old/episodes.jsonl").unlink()
+    np.testing.assert_array_equal(run(tmp_path / "old", "auto"), bicubic)
+    assert json.loads(path.read_text())["model"]["positions"] == "bicubic"
+    assert np.abs(run(tmp_path / "new", "auto") - bicubic).max() > 1e-2

@@ -94,15 +94,17 @@ def test_a_task_that_fails_does_not_hold_up_the_others_or_the_table(sweep):
 def test_slurm_waits_for_the_pre_training_and_reports_last(tmp_path, dry_run):
     for name in ("miniImageNet", "ChestX-ray14", "PlantVillage", "ISIC2018", "Places365", "plantae", "cars", "CUB"):
         (tmp_path / name).mkdir()
-    flags = [f"--data={tmp_path}", f"--workdir={tmp_path / 'runs'}", "--shards=100", "--at_once=8"]
+    flags = [f"--data={tmp_path}", f"--workdir={tmp_path / 'runs'}", "--shards=25", "--at_once=8"]
     text = dry_run("slurm", "awcol_table.py", *flags, "--sbatch=--gres=gpu:1", "--sbatch_report=")
     pretraining, first, second, report = (shlex.split(line) for line in text.splitlines() if line.startswith("sbatch"))
-    assert {"--array=0-1%8", "--requeue", "--gres=gpu:1"} <= set(pretraining)
+    assert {"--array=0-7%8", "--requeue", "--gres=gpu:1"} <= set(pretraining)
     assert {"--array=0-999%8", "--dependency=afterok:JOB_ID_OF_pretraining"} <= set(first)
     assert "--array=0-599%8" in second
     assert "--gres=gpu:1" not in report
     assert [word.count("JOB_ID_OF") for word in report if "afterany" in word] == [3]
     assert f"--config.partner.name={tmp_path}/runs/pretrain/model_1" in text
+    assert f"--config.training.objective=gnn --config.training.models=1 --workdir={tmp_path}/runs/pretrain/gnn" in text
+    assert f"--config.model.name={tmp_path}/runs/pretrain/gnn/model_0" in text
 
 
 def test_a_refused_submission_takes_back_the_earlier_ones(sweep, monkeypatch):

@@ -12,9 +12,10 @@ import pytest
 
 import cdfsl_jax as cdfsl
 from cdfsl_jax.adaptation.interventions import SINKS
-from cdfsl_jax.methods import RECIPES, recipe_name
+from cdfsl_jax.methods import META_LEARNERS, RECIPES, recipe_name
 from cdfsl_jax.methods.tuning.finetune import ADAPTERS
 from cdfsl_jax.testing import check_method
+from tests import tiny_resnets
 from tests.plugin import mlp
 
 SINK_OPTIONS = {
@@ -75,7 +76,7 @@ def structure(state):
 def test_the_cases_cover_everything():
     recipes = [recipe for _, recipe in CASES.values()]
     tunings = [recipe for recipe in recipes if isinstance(recipe, cdfsl.Finetune)]
-    assert set(map(recipe_name, recipes)) == set(RECIPES)
+    assert set(map(recipe_name, recipes)) == set(RECIPES) - set(META_LEARNERS)
     assert {recipe.sink for recipe in tunings} == set(SINKS)
     assert {name for recipe in tunings for name in recipe.adapters.split(",")} == set(ADAPTERS)
 
@@ -86,6 +87,21 @@ def test_every_built_in_method_keeps_the_contract(models, case):
     check_method(
         replace(recipe, augment=False) if isinstance(recipe, cdfsl.Finetune) else recipe, *backbones_of(models, names)
     )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "recipe",
+    [*(kind() for kind in META_LEARNERS.values()), cdfsl.Gnn("source"), cdfsl.RelationNet("batch")],
+    ids=repr,
+)
+def test_a_meta_learner_is_transductive_exactly_if_other_queries_matter(recipe):
+    jax.config.update("jax_disable_most_optimizations", True)
+    backbone = tiny_resnets.with_head_of(recipe, way=3)(cdfsl.ModelConfig())
+    check_method(recipe, backbone)
+    if (method := recipe.build(cdfsl.Setting(backbone, (), 3, 2, 4))).transductive:
+        with pytest.raises(AssertionError, match="other"):
+            check_method(SimpleNamespace(build=lambda setting: replace(method, transductive=False)), backbone)
 
 
 @pytest.mark.slow

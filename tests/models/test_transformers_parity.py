@@ -9,7 +9,7 @@ from safetensors.numpy import load_file
 
 from cdfsl_jax import InputError, ModelConfig, load_backbone
 from cdfsl_jax.data.views import resize
-from tests.helpers import load
+from tests.helpers import import_oracle, load
 from tests.numpy_oracle import cosine
 
 pytestmark = pytest.mark.slow
@@ -47,13 +47,30 @@ def our_texts(backbone, prompts):
 @pytest.mark.parametrize("size", [8, 16, 28])
 @pytest.mark.parametrize("family", ["clip", "siglip", "dinov2"])
 def test_every_vision_block_at_any_image_size(torch, models, family, size):
-    backbone = load_backbone(ModelConfig(models[family], image_size=size))
+    backbone = load_backbone(ModelConfig(models[family], size, positions="bicubic"))
     pixels = np.random.default_rng(0).normal(size=(2, size, size, 3)).astype(np.float32)
     vision = backbone.module.bind(backbone.load_weights())
     output = vision.run_blocks(vision.embed(pixels), tap=lambda tokens: tokens)
     embeddings, blocks = peer_images(torch, peer(models[family]), pixels)
     np.testing.assert_allclose(output.taps, blocks, atol=1e-4)
     np.testing.assert_allclose(vision.pool(output.tokens), embeddings, atol=1e-4)
+
+
+@pytest.mark.parametrize("size", [8, 12, 28])
+def test_positions_are_resampled_as_siglip2s_flexible_models_and_timm_do(torch, models, size):
+    from transformers.models.siglip2.modeling_siglip2 import Siglip2VisionEmbeddings
+
+    def positions(family, size):
+        return torch.tensor(
+            np.array(load_backbone(ModelConfig(models[family], size)).load_weights()["params"]["positions"])
+        )
+
+    side = size // 4
+    grid, shapes = positions("siglip", 0).unflatten(0, (4, 4)), torch.tensor([[side, side]])
+    wanted = Siglip2VisionEmbeddings.resize_positional_embeddings(grid, shapes, side**2)
+    np.testing.assert_allclose(positions("siglip", size), wanted[0], atol=1e-5)
+    wanted = import_oracle("timm").layers.resample_abs_pos_embed(positions("pe_core", 0)[None], [side, side])
+    np.testing.assert_allclose(positions("pe_core", size), wanted[0], atol=1e-5)
 
 
 @pytest.mark.parametrize("family", ["clip", "siglip"])
@@ -78,7 +95,8 @@ def test_a_pytorch_file_gives_its_tensors_and_never_its_objects(torch, models, t
 def test_real_image_embeddings(torch, assets, name, size):
     from transformers import SiglipImageProcessorPil
 
-    backbone, dataset = load_backbone(ModelConfig(name, image_size=size)), load("eurosat", assets / "data/EuroSAT")
+    backbone = load_backbone(ModelConfig(name, size, positions="bicubic"))
+    dataset = load("eurosat", assets / "data/EuroSAT")
     photos = [dataset.load(index) for index in (0, 700, 1900)]
     images = np.array([resize(photo, backbone.image_size) for photo in photos])
     pixels = backbone.normalize(images)

@@ -16,7 +16,7 @@ import jax.numpy as jnp
 
 from cdfsl_jax.adaptation.adapters import block_ranges, choose_blocks
 from cdfsl_jax.adaptation.interventions.sink import ClassTexts, Hooks, ImageBatch, Sink, top_share
-from cdfsl_jax.adaptation.objectives import cosines
+from cdfsl_jax.adaptation.objectives import cosines, unit
 from cdfsl_jax.core.errors import InputError, require, require_choice
 from cdfsl_jax.models.attention import Sublayer
 from cdfsl_jax.models.vit import VisionTransformer
@@ -37,6 +37,8 @@ class TirConfig:
     """The scoring text is read after the `penultimate` or the `final` text block."""
     target: str = "residual"
     """`attention` is our own variant: it weights the attention that a token receives, and leaves the token alone."""
+    centre: bool = False
+    """Our own variant: the scoring texts lose their mean, so a patch is marked for what sets a class apart."""
 
     def __post_init__(self) -> None:
         block_ranges("method.tir.blocks", self.blocks)
@@ -66,7 +68,10 @@ class TirConfig:
 
     def similarities(self, vision: VisionTransformer, projected: jax.Array, texts: ClassTexts | None) -> jax.Array:
         """Projected patches [b, p, e] to their cosines [b, p, n] with the scoring texts."""
-        return jax.lax.stop_gradient(cosines(projected, getattr(texts, self.scoring_block(vision))))
+        scoring = getattr(texts, self.scoring_block(vision))
+        if self.centre:
+            scoring = unit(scoring) - unit(scoring).mean(axis=0)
+        return jax.lax.stop_gradient(cosines(projected, scoring))
 
     def build(self, vision: VisionTransformer, way: int) -> Sink:
         """The carry holds the Sum scores [blocks, b, p] of the chosen blocks."""

@@ -10,6 +10,8 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
+from cdfsl_jax.adaptation.objectives import invert
+
 
 class Examples(NamedTuple):
     """An example's features are its parts side by side, each of the same length and together of length 1.
@@ -77,15 +79,8 @@ def solve(
     centred = gram - to_centre - to_centre[:, None] + shares @ to_centre
     scales = jax.lax.rsqrt(jnp.maximum(jnp.diag(centred), 1e-6))
     kernel = centred * scales * scales[:, None] + intercept
-    inverse = _invert(kernel + jnp.diag(ridge / (count * shares)))
+    inverse = invert(kernel + jnp.diag(ridge / (count * shares)))
     targets = memberships / memberships.sum(axis=1, keepdims=True) - 1 / way
     coefficients = inverse @ (targets - (prior - shares @ prior))
     left_out = targets - coefficients / jnp.diag(inverse)[:, None]
     return Solution(shares, scales[:, None] * coefficients, coefficients.sum(axis=0) * intercept, left_out)
-
-
-def _invert(matrix: jax.Array) -> jax.Array:
-    """On a CPU, a batched inversion blocks a thread of XLA's until others help, so two at once can deadlock."""
-    if jax.default_backend() != "cpu":
-        return jnp.linalg.inv(matrix)
-    return jax.custom_batching.sequential_vmap(jnp.linalg.inv)(matrix)

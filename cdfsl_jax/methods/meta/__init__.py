@@ -1,0 +1,1 @@
+"""Methods that `pretrain` trains on the episodes of a source, each with a head of its own."""

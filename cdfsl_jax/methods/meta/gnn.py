@@ -1,0 +1,73 @@
+"""Few-shot learning with graph neural networks (Garcia and Bruna, ICLR 2018).
+
+Each query forms a graph with the support images. A node x is an embedding and its label, uniform for the query.
+A layer learns the edges, and passes messages along them:
+
+    A = softmax over the other nodes of mlp(|x_i - x_j|)        output = dense(concatenate(x, A @ x))
+
+Two layers append their output to the nodes. That of a third, at the query's node, is the logits.
+"""
+
+from dataclasses import dataclass
+
+import einops
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+
+from cdfsl_jax.core.errors import require_choice
+from cdfsl_jax.methods.meta.learner import MetaLearner, normalized
+
+_EMBEDDING, _GROWTH, _EDGE_WIDTHS = 128, 48, (192, 192, 96, 96)
+
+
+class GraphLayer(nn.Module):
+    width: int
+
+    @nn.compact
+    def __call__(self, nodes: jax.Array, batch_statistics: bool) -> jax.Array:
+        """[graphs, nodes, c] to [graphs, nodes, width]. An edge is the same both ways, so it is scored once."""
+        graphs, count, _ = nodes.shape
+        first, second = jnp.triu_indices(count, 1)
+        edges = jnp.abs(nodes[:, first] - nodes[:, second])
+        for width in _EDGE_WIDTHS:
+            edges = nn.leaky_relu(normalized(nn.Dense(width, use_bias=False)(edges), batch_statistics))
+        scores = jnp.zeros((graphs, count, count)).at[:, first, second].set(nn.Dense(1, use_bias=False)(edges)[..., 0])
+        adjacency = jax.nn.softmax(scores + scores.mT, where=~jnp.eye(count, dtype=bool))
+        return nn.Dense(self.width)(jnp.concatenate([nodes, adjacency @ nodes], axis=-1))
+
+
+class GraphHead(nn.Module):
+    way: int
+
+    @nn.compact
+    def __call__(self, support: jax.Array, labels: jax.Array, queries: jax.Array, batch_statistics: bool) -> jax.Array:
+        embeddings = nn.Dense(_EMBEDDING, use_bias=False)(jnp.concatenate([support, queries]))
+        beliefs = jnp.concatenate([jax.nn.one_hot(labels, self.way), jnp.full((len(queries), self.way), 1 / self.way)])
+        known, unknown = jnp.split(jnp.hstack([normalized(embeddings, batch_statistics), beliefs]), [len(labels)])
+        nodes = jnp.concatenate([unknown[:, None], einops.repeat(known, "s c -> q s c", q=len(queries))], axis=1)
+        for _ in range(2):
+            grown = normalized(GraphLayer(_GROWTH)(nodes, batch_statistics), batch_statistics)
+            nodes = jnp.concatenate([nodes, nn.leaky_relu(grown)], axis=-1)
+        return GraphLayer(self.way)(nodes, batch_statistics)[:, 0]
+
+
+@dataclass(frozen=True)
+class Gnn(MetaLearner):
+    """Labels spread through a learned graph. It is transductive through BatchNorm, unless that is set to `source`."""
+
+    batch_norm: str = "batch"
+    """Of the head. `batch` takes the statistics of all the queries' graphs; `source` keeps those of pre-training."""
+
+    name = "gnn"
+    paper_protocol = MetaLearner.poster_row
+
+    def __post_init__(self) -> None:
+        require_choice("method.batch_norm", self.batch_norm, ("batch", "source"))
+
+    @property
+    def batch_statistics(self) -> bool:
+        return self.batch_norm == "batch"
+
+    def head(self, way: int) -> nn.Module:
+        return GraphHead(way)
