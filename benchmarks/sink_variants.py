@@ -1,4 +1,4 @@
-"""A sweep that asks whether TIR helps on SigLIP2 at the demo's scale. It takes about an hour on two cores.
+"""A sweep that asks whether TIR helps on SigLIP2 at the demo's scale. It takes about half an hour on two cores.
 
 cdfsl launch local benchmarks/sink_variants.py --data=DATA  # holds EuroSAT and ISIC
 """
@@ -7,9 +7,9 @@ from cdfsl_jax.config import Sweep
 
 ROWS = {
     "Baseline": {"method.sink": "none"},
-    "TIR": {},
-    "TIR, simple rule": {"method.tir.weights": "simple"},
-    "TIR on attention (ours)": {"method.tir.target": "attention"},
+    "TIR, centred (ours)": {},
+    "TIR, published": {"method.tir.centre": False},
+    "Every token times 1.5": {"method.tir.weights": ",".join(f"{total}:1.5" for total in range(6))},
 }
 
 

@@ -5,6 +5,10 @@
 A demo for a laptop: the last blocks of an ImageNet ResNet-18 and of DINOv2-S co-learn on handwritten digits.
 It takes about 80 s on two cores, and scores about 84%, against 82% for the frozen ensemble.
 
+    python -m cdfsl_jax.main --config=configs/awcol.py:balanced
+
+Our variant of the demo, for queries with even classes: balanced pseudo-labels, the surest first, and a support loss.
+
     python -m cdfsl_jax.main --config=configs/awcol.py:paper
 
 The paper's protocol on EuroSAT, with the two ResNet10s that configs/pretrain.py makes. It needs an accelerator.
@@ -15,8 +19,10 @@ from cdfsl_jax.config import choose_preset, defaults
 
 
 def get_config(preset: str = "demo"):
-    config = defaults("awcol", demo=choose_preset(preset, ("demo", "paper")) == "demo")
-    if preset == "demo":
+    config = defaults("awcol", demo=choose_preset(preset, ("demo", "balanced", "paper")) != "paper")
+    if preset == "balanced":
+        config.method.balance, config.method.first_share, config.method.support_weight = True, 0.3, 1.0
+    if preset != "paper":
         config.model.name, config.model.image_size = "timm/resnet18.a1_in1k", 64
         config.partner.name, config.partner.image_size = "facebook/dinov2-small", 112
         config.data.view = "resize"

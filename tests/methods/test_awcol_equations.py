@@ -1,14 +1,16 @@
 """AWCoL's equations against NumPy loops in float64, on linear encoders, with gradients by finite differences."""
 
+import math
 from functools import partial
 
 import jax
 import numpy as np
 import pytest
 from scipy.special import log_softmax, softmax
+from sklearn.preprocessing import normalize
 
 import cdfsl_jax as cdfsl
-from cdfsl_jax.methods.tuning.awcol import Pair, controls, mean_average
+from cdfsl_jax.methods.tuning.awcol import Pair, controls
 
 WAY, QUERIES, RATES = 3, 8, (0.05, 0.02)
 RANDOM = np.random.default_rng(0)
@@ -39,11 +41,19 @@ def logits(recipe, model, weights):
     )
 
 
-def loss(recipe, model, teacher, shifts, weights):
+def balanced(recipe, probabilities):
+    for _ in range(10 * recipe.balance):
+        probabilities = normalize(normalize(probabilities, "l1", axis=0), "l1")
+    return probabilities
+
+
+def loss(recipe, model, teacher, shifts, share, weights):
     log_p = log_softmax(logits(recipe, model, weights), axis=1)
     positive = negative = total = 0
-    for query, row in enumerate(softmax(teacher, axis=1)):
-        w = row.max() if recipe.adaptive_weight else 1
+    rows = softmax(balanced(recipe, teacher), axis=1)
+    for query, row in enumerate(rows):
+        peers = sorted((other.max() for other in rows if other.argmax() == row.argmax()), reverse=True)
+        w = (row.max() if recipe.adaptive_weight else 1) * (row.max() in peers[: math.ceil(share * len(peers))])
         positive -= w * log_p[6 + query, row.argmax()]
         negative -= w * log_p[6 + query, (row.argmax() + shifts[query]) % WAY]
         total += w
@@ -55,6 +65,8 @@ def expected_steps(recipe):
     """Yields the loss, and each model's weights, moving average and Adam's first moment."""
     weights, alphas, counts = [w.copy() for w in WEIGHTS], [recipe.alpha] * 2, [0, 0]
     averages = [softmax(logits(recipe, m, weights[m])[6:], axis=1) for m in (0, 1)]
+    if recipe.average_start == "uniform":
+        averages = [np.full((QUERIES, WAY), 1 / WAY)] * 2
     first, second = [np.zeros((4, 3))] * 2, [np.zeros((4, 3))] * 2
     for step, shifts in enumerate(SHIFTS):
         active, total = [step // recipe.turn % 2] if recipe.alternate else [0, 1], 0
@@ -63,7 +75,9 @@ def expected_steps(recipe):
             p = softmax(logits(recipe, m, weights[m])[6:], axis=1)
             averages[m] = (1 - alphas[m]) * averages[m] + alphas[m] * p if recipe.moving_average else p
         for m in active:
-            f = partial(loss, recipe, m, np.mean(averages, axis=0) if recipe.co_learning else averages[m], shifts[m])
+            teacher = np.mean(averages, axis=0) if recipe.co_learning else averages[m]
+            share = np.interp(step, [0, recipe.steps], [recipe.first_share, 1])
+            f = partial(loss, recipe, m, teacher, shifts[m], share)
             total += f(weights[m])
             nudges = 1e-6 * np.eye(12).reshape(12, 4, 3)
             gradient = np.reshape([(f(weights[m] + n) - f(weights[m] - n)) / 2e-6 for n in nudges], (4, 3))
@@ -88,6 +102,7 @@ def start(**options):
     [
         {},
         {"co_learning": False, "support_weight": 0.7},
+        {"balance": True, "first_share": 0.3, "steps": 9, "average_start": "uniform"},
         {"alternate": False, "adaptive_weight": False},
         {"moving_average": False, "negative_term": False, "normalize": True, "logit_scale": 3.0},
     ],
@@ -95,7 +110,8 @@ def start(**options):
 )
 def test_every_quantity_over_several_alternations(options):
     pair, task, state = start(**options)
-    update, initial = jax.jit(pair.update, static_argnums=0), [np.array(member.average) for member in state]
+    update = jax.jit(pair.update, static_argnums=0)
+    initial = [softmax(logits(pair.recipe, model, WEIGHTS[model])[6:], axis=1) for model in (0, 1)]
     for shifts, (active, wanted, weights, averages, moments) in zip(SHIFTS, expected_steps(pair.recipe), strict=True):
         before, (state, got) = state, update(active, pair.weights, state, task, shifts)
         assert got == pytest.approx(wanted, abs=1e-4)
@@ -105,8 +121,8 @@ def test_every_quantity_over_several_alternations(options):
             np.testing.assert_allclose(member.average, averages[model], atol=1e-4)
             if model not in active:
                 jax.tree.map(np.testing.assert_array_equal, member, before[model])
-    np.testing.assert_allclose(mean_average(state), np.mean(averages, axis=0), atol=1e-4)
-    np.testing.assert_allclose(controls(state)["frozen_ensemble"], np.mean(initial, axis=0), atol=1e-6)
+    np.testing.assert_allclose(pair.co_prediction(state), balanced(pair.recipe, np.mean(averages, axis=0)), atol=1e-4)
+    np.testing.assert_allclose(controls(state)["frozen_ensemble"], np.mean(initial, axis=0), atol=1e-5)
 
 
 def test_the_order_of_the_queries_does_not_matter():
@@ -121,7 +137,7 @@ def test_the_order_of_the_queries_does_not_matter():
         state, _ = update((step % 2,), pair.weights, state, task, shifts)
         other, _ = update((step % 2,), pair.weights, other, shuffled, shifts[:, order])
     assert np.abs(state[0].average - state[0].frozen).max() > 0.05
-    np.testing.assert_allclose(mean_average(other), mean_average(state)[order], atol=1e-5)
+    np.testing.assert_allclose(pair.co_prediction(other), pair.co_prediction(state)[order], atol=1e-5)
 
 
 def test_negative_labels_are_uniform_over_the_other_classes(monkeypatch):

@@ -6,6 +6,8 @@ A layer learns the edges, and passes messages along them:
     A = softmax over the other nodes of mlp(|x_i - x_j|)        output = dense(concatenate(x, A @ x))
 
 Two layers append their output to the nodes. That of a third, at the query's node, is the logits.
+
+From plain random weights, it stays at chance for hundreds of episodes. Ours lean towards a vote of the nearest nodes.
 """
 
 from dataclasses import dataclass
@@ -14,6 +16,7 @@ import einops
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 
 from cdfsl_jax.core.errors import require_choice
 from cdfsl_jax.methods.meta.learner import MetaLearner, normalized
@@ -21,20 +24,27 @@ from cdfsl_jax.methods.meta.learner import MetaLearner, normalized
 _EMBEDDING, _GROWTH, _EDGE_WIDTHS = 128, 48, (192, 192, 96, 96)
 
 
+def _dense(width: int, lean: ArrayLike, use_bias: bool = False) -> nn.Dense:
+    """Its kernel starts at the usual random numbers plus `lean`."""
+    return nn.Dense(width, use_bias, kernel_init=lambda *arguments: nn.initializers.lecun_normal()(*arguments) + lean)
+
+
 class GraphLayer(nn.Module):
     width: int
+    gives_logits: bool = False
 
     @nn.compact
     def __call__(self, nodes: jax.Array, batch_statistics: bool) -> jax.Array:
         """[graphs, nodes, c] to [graphs, nodes, width]. An edge is the same both ways, so it is scored once."""
-        graphs, count, _ = nodes.shape
+        graphs, count, channels = nodes.shape
         first, second = jnp.triu_indices(count, 1)
         edges = jnp.abs(nodes[:, first] - nodes[:, second])
-        for width in _EDGE_WIDTHS:
-            edges = nn.leaky_relu(normalized(nn.Dense(width, use_bias=False)(edges), batch_statistics))
-        scores = jnp.zeros((graphs, count, count)).at[:, first, second].set(nn.Dense(1, use_bias=False)(edges)[..., 0])
+        for depth, width in enumerate(_EDGE_WIDTHS):
+            edges = nn.leaky_relu(normalized(_dense(width, 0.05 if depth else -0.05)(edges), batch_statistics))
+        scores = jnp.zeros((graphs, count, count)).at[:, first, second].set(_dense(1, 0.02)(edges)[..., 0])
         adjacency = jax.nn.softmax(scores + scores.mT, where=~jnp.eye(count, dtype=bool))
-        return nn.Dense(self.width)(jnp.concatenate([nodes, adjacency @ nodes], axis=-1))
+        votes = 5 * self.gives_logits * jnp.eye(2 * channels, self.width, -channels - _EMBEDDING)
+        return _dense(self.width, votes, use_bias=True)(jnp.concatenate([nodes, adjacency @ nodes], axis=-1))
 
 
 class GraphHead(nn.Module):
@@ -49,7 +59,7 @@ class GraphHead(nn.Module):
         for _ in range(2):
             grown = normalized(GraphLayer(_GROWTH)(nodes, batch_statistics), batch_statistics)
             nodes = jnp.concatenate([nodes, nn.leaky_relu(grown)], axis=-1)
-        return GraphLayer(self.way)(nodes, batch_statistics)[:, 0]
+        return GraphLayer(self.way, gives_logits=True)(nodes, batch_statistics)[:, 0]
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ With p the active model's query probabilities, a step is:
     co = softmax((P_first + P_second) / 2)          label = argmax(co), w = max(co)
     loss = CE_w(p, label) + negative_weight / CE_w(p, another class at random)
 
-CE_w is the mean cross-entropy under the weights w.
+CE_w is the mean cross-entropy under the weights w. `support_weight`, `balance` and `first_share` are our additions.
 """
 
 import math
@@ -35,6 +35,7 @@ from cdfsl_jax.models.pretrained import DEFAULT_WORKDIR, model_folder
 
 ROLES = ("first", "second")
 _LORA_ALPHA = 8.0
+_BALANCING_ROUNDS = 10
 
 
 @dataclass(frozen=True)
@@ -110,6 +111,12 @@ class Awcol(SinkOptions):
     second: LearnerConfig = field(default_factory=LearnerConfig)
     prompt: str = prompts.DEFAULT_TEMPLATE
     """Only a sink intervention reads the class names."""
+    average_start: str = "prediction"
+    """P starts at the model's first `prediction`, or is `uniform`."""
+    balance: bool = False
+    """Rescales the mean of the Ps so that the classes get equal shares of the queries, for labels and prediction."""
+    first_share: float = 1.0
+    """Of each class's pseudo-labels, only this surest share counts in the first step. It rises evenly towards 1."""
 
     def __post_init__(self) -> None:
         require(0 <= self.steps <= MAX_STEPS, f"method.steps must be from 0 to {MAX_STEPS}.")
@@ -119,6 +126,8 @@ class Awcol(SinkOptions):
         require_non_negative(self, "method", "negative_weight", "support_weight")
         require(0 < self.logit_scale < math.inf, "method.logit_scale must be above 0.")
         require_choice("method.batch_norm", self.batch_norm, ("batch", "source"))
+        require_choice("method.average_start", self.average_start, ("prediction", "uniform"))
+        require(0 < self.first_share <= 1, "method.first_share must be above 0, and at most 1.")
         prompts.check_template(self.prompt)
         for role in ROLES:
             getattr(self, role).check(f"method.{role}")
@@ -176,10 +185,10 @@ class Pair:
             encode=self.encode,
             init=self.init,
             step=tuple(steps),
-            predict=lambda frozen, state, task, queries: mean_average(state),
+            predict=lambda frozen, state, task, queries: self.co_prediction(state),
             predict_unseen=unseen if recipe.batch_norm == "source" else None,
             controls=lambda frozen, state, task, queries: controls(state),
-            watch=mean_average,
+            watch=self.co_prediction,
             steps=recipe.steps,
             frozen=self.weights,
             class_inputs=self.texts,
@@ -198,7 +207,8 @@ class Pair:
             _, first = self._logits(frozen, task, model, learned)
             _, pretrained = self._classify(learner.pretrained_embeddings(frozen[model], _all_images(task, model)), task)
             optimizer, alpha = self._optimizer(model).init(learned), jnp.float32(self.recipe.alpha)
-            return Member(learned, optimizer, jax.nn.softmax(first), alpha, jax.nn.softmax(pretrained))
+            average = jax.nn.softmax(first if self.recipe.average_start == "prediction" else jnp.zeros_like(first))
+            return Member(learned, optimizer, average, alpha, jax.nn.softmax(pretrained))
 
         return tuple(member(model, learner) for model, learner in enumerate(self.learners))
 
@@ -224,8 +234,7 @@ class Pair:
         state = tuple(self._averaged(m, logits[model][1]) if model in logits else m for model, m in enumerate(state))
         total = jnp.zeros(())
         for model, (support, queries) in logits.items():
-            teacher = jax.nn.softmax(mean_average(state) if recipe.co_learning else state[model].average)
-            labels, weights = teacher.argmax(axis=1), teacher.max(axis=1) if recipe.adaptive_weight else None
+            labels, weights = self.pseudo_labels(state, task, model)
             total += cross_entropy(queries, labels, weights)
             if recipe.negative_term:
                 negatives = (labels + shifts[model]) % self.setting.way
@@ -233,6 +242,25 @@ class Pair:
             if recipe.support_weight:
                 total += recipe.support_weight * cross_entropy(support, task.labels)
         return total, state
+
+    def co_prediction(self, members: State) -> jax.Array:
+        """Probabilities, used as logits. Balancing is Sinkhorn's: columns and rows are normalised in turn."""
+        mean = sum(member.average for member in members) / jnp.float32(len(members))
+        for axis in (0, 1) * _BALANCING_ROUNDS * self.recipe.balance:
+            mean /= mean.sum(axis=axis, keepdims=True) + 1e-30
+        return mean
+
+    def pseudo_labels(self, state: State, task: Task, model: int) -> tuple[jax.Array, jax.Array]:
+        """Those that this model learns from, and their weights."""
+        recipe = self.recipe
+        teacher = jax.nn.softmax(self.co_prediction(state if recipe.co_learning else (state[model],)))
+        labels, sureness = teacher.argmax(axis=1), teacher.max(axis=1)
+        updates = sum(optax.tree.get(member.optimizer, "count") for member in state)
+        progress = updates / max(recipe.steps * (1 if recipe.alternate else 2), 1)
+        is_peer = labels[:, None] == labels
+        surer_share = (is_peer & (sureness > sureness[:, None])).sum(axis=1) / is_peer.sum(axis=1)
+        counts = surer_share < recipe.first_share + (1 - recipe.first_share) * progress
+        return labels, counts * (sureness if recipe.adaptive_weight else 1.0)
 
     def predict_unseen(self, frozen: Any, state: State, task: Task, images: Any) -> jax.Array:
         """New images have no moving average, so each model's present probabilities stand in for it."""
@@ -259,11 +287,6 @@ class Pair:
 
     def _optimizer(self, model: int) -> optax.GradientTransformation:
         return optax.adam(getattr(self.recipe, ROLES[model]).learning_rate)
-
-
-def mean_average(state: State) -> jax.Array:
-    """Probabilities, used as logits: their softmax is the co-prediction."""
-    return (state[0].average + state[1].average) / 2
 
 
 def controls(state: State) -> dict[str, jax.Array]:
