@@ -8,8 +8,7 @@ from cdfsl_jax.config import Sweep
 ROWS = {
     "Baseline": {"method.sink": "none"},
     "TIR, centred (ours)": {},
-    "TIR, published": {"method.tir.centre": False},
-    "Every token times 1.5": {"method.tir.weights": ",".join(f"{total}:1.5" for total in range(6))},
+    "TIR, published": {"method.tir.centre": "never"},
 }
 
 

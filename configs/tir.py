@@ -25,7 +25,7 @@ def get_config(preset: str = "demo"):
         config.method.lora.vision_blocks = "8-11"
         config.method.lora.dropout = 0.0
         config.method.lora.learning_rate = 2e-3
-        config.method.tir.centre = True
+        config.method.tir.centre = "pooled"
     if preset == "paper_1shot":
         config.episodes.shot = 1
         config.episodes.count = 800

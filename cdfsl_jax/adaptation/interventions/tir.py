@@ -37,14 +37,15 @@ class TirConfig:
     """The scoring text is read after the `penultimate` or the `final` text block."""
     target: str = "residual"
     """`attention` is our own variant: it weights the attention that a token receives, and leaves the token alone."""
-    centre: bool = False
-    """Our own variant: the scoring texts lose their mean, so a patch is marked for what sets a class apart."""
+    centre: str = "never"
+    """Our own variant takes their mean off the scoring texts: `always`, or `pooled` in towers that pool by attention."""
 
     def __post_init__(self) -> None:
         block_ranges("method.tir.blocks", self.blocks)
         require(0 <= self.top_ratio <= 1, "method.tir.top_ratio must be from 0 to 1.")
         require_choice("method.tir.text", self.text, ("auto", "penultimate", "final"))
         require_choice("method.tir.target", self.target, ("residual", "attention"))
+        require_choice("method.tir.centre", self.centre, ("never", "pooled", "always"))
         if self.weights != "auto":
             _pairs(self.weights)
 
@@ -69,7 +70,7 @@ class TirConfig:
     def similarities(self, vision: VisionTransformer, projected: jax.Array, texts: ClassTexts | None) -> jax.Array:
         """Projected patches [b, p, e] to their cosines [b, p, n] with the scoring texts."""
         scoring = getattr(texts, self.scoring_block(vision))
-        if self.centre:
+        if self.centre == "always" or (self.centre == "pooled" and vision.pooling != "class_token"):
             scoring = unit(scoring) - unit(scoring).mean(axis=0)
         return jax.lax.stop_gradient(cosines(projected, scoring))
 
