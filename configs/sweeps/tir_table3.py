@@ -1,4 +1,7 @@
-"""Table 3 of TIR's supplement: SigLIP2 and PE-Core, with and without TIR, at 1-shot and 5-shot."""
+"""Table 3 of TIR's supplement: SigLIP2 and PE-Core, with and without TIR, at 1-shot and 5-shot.
+
+The paper gives no rule for towers that pool by attention. Its rule for CLIP harms SigLIP2, so these rows use ours.
+"""
 
 from cdfsl_jax.config import Sweep
 
@@ -10,6 +13,6 @@ def get_sweep():
         f"{backbone}{suffix}, {shot}-shot": {"config": f"configs/tir.py:{preset}", "model.name": model, **sink}
         for shot, preset in ((1, "paper_1shot"), (5, "paper"))
         for backbone, model in MODELS.items()
-        for suffix, sink in (("", {"method.sink": "none"}), (" + TIR", {}))
+        for suffix, sink in (("", {"method.sink": "none"}), (" + centred TIR (ours)", {"method.tir.centre": "pooled"}))
     }
     return Sweep("configs/tir.py:paper", rows, data=["cropdiseases", "eurosat", "isic", "chestx"])

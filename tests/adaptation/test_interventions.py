@@ -50,18 +50,20 @@ class Case:
 
 
 @BOTH_POOLINGS
-@pytest.mark.parametrize("target", ["residual", "attention"])
-def test_tir_with_a_table_a_ratio_and_a_text_of_ones_own(models, family, target):
+@pytest.mark.parametrize(("target", "centre"), [("residual", "pooled"), ("attention", "always")])
+def test_tir_with_a_table_a_ratio_and_a_text_of_ones_own(models, family, target, centre):
     text = {"clip": "final", "siglip": "penultimate"}[family]
-    case = Case(models[family], sink="tir", tir=cdfsl.TirConfig("0,2", 0.5, "0:0.5,1:3,N:0", text, target))
-    oracle = case.oracle
+    case = Case(models[family], sink="tir", tir=cdfsl.TirConfig("0,2", 0.5, "0:0.5,1:3,N:0", text, target, centre))
+    oracle, scoring = case.oracle, np.array([row / np.linalg.norm(row) for row in getattr(case, text)])
+    if (family, centre) != ("clip", "pooled"):
+        scoring -= scoring.mean(axis=0)
 
     def embed(pixels):
         x = oracle.embed(pixels)
         for block in range(DEPTH):
             weights = np.ones(len(x))
             if block in (0, 2):
-                weights[oracle.patches] = np.array([0.5, 3, 1, 0])[oracle.sums(x, getattr(case, text), 0.5)]
+                weights[oracle.patches] = np.array([0.5, 3, 1, 0])[oracle.sums(x, scoring, 0.5)]
             if target == "residual":
                 x = oracle.block(x * weights[:, None], block)
             else:

@@ -5,6 +5,7 @@ Both versions run `scenarios.py`, and then this one opens what the release wrote
 
 import json
 import os
+import re
 import shutil
 import sys
 import sysconfig
@@ -23,6 +24,8 @@ pytestmark = pytest.mark.slow
 
 RELEASE = "4e38eda"
 TOLERANCE = 1e-4
+# These rows used a rule that harms SigLIP2. Their successors have other names, so that no stored run changes.
+RETIRED = re.compile(r"/configs/tir_table3.py/rows/\S+ \+ TIR, \d-shot is gone")
 STORED = [name for name, scenario in SCENARIOS.items() if hasattr(scenario, "reopen")]
 
 
@@ -133,7 +136,7 @@ def differences(then, now, path=""):
 
 
 def assert_kept(then, now):
-    found = list(differences(then, now))
+    found = [one for one in differences(then, now) if not RETIRED.fullmatch(one)]
     assert not found, "\n".join([f"{len(found)} differences from the release:", *found[:20]])
 
 
