@@ -54,8 +54,8 @@ INGREDIENTS = {
 RESNET10 = {"AWCoL": {"steps": 20}, "No co-learning": {"steps": 20, "co_learning": False}}
 # Each table's rows, its data sets, and its number of episodes on each.
 TABLES = {
-    "search": (SEARCH, ("CropDiseases", "Tiles", "Steel", "digits", "miniImageNet"), 4),
-    "targets": ({"The demo": {}, "Ours": OURS}, ("EuroSAT", "ISIC"), 40),
+    "search": (SEARCH, ("CropDiseases", "Tiles", "Steel", "digits", "miniImageNet"), 2),
+    "targets": ({"The demo": {}, "Ours": OURS}, ("EuroSAT", "ISIC"), 20),
     "ingredients": (INGREDIENTS, ("EuroSAT", "CropDiseases"), 10),
     "resnet10": (RESNET10, ("EuroSAT", "CropDiseases"), 5),
 }

@@ -66,7 +66,7 @@ RULES = {
 
 @cache
 def model(size: int = 112, positions: str = "auto"):
-    backbone = cdfsl.load_backbone(cdfsl.ModelConfig("google/siglip2-base-patch16-224", size, "bfloat16", positions))
+    backbone = cdfsl.load_backbone(cdfsl.ModelConfig("google/siglip2-base-patch16-224", size, "float32", positions))
     return backbone, backbone.load_weights()
 
 
@@ -211,7 +211,7 @@ def tuned(rules=("Centred texts", "Every token times 1.5"), count=4, shot=5, sca
 
 
 def overfit() -> None:
-    tuned(("Published", "Centred texts"), count=2, shot=1, scale=30.0, steps=(10, 30, 100))
+    tuned(("Published",), count=2, shot=1, scale=30.0, steps=(10, 30, 100))
 
 
 if __name__ == "__main__":
