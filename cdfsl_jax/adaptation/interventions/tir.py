@@ -38,7 +38,7 @@ class TirConfig:
     target: str = "residual"
     """`attention` is our own variant: it weights the attention that a token receives, and leaves the token alone."""
     centre: str = "never"
-    """Our own variant takes their mean off the scoring texts: `always`, or `pooled` in towers that pool by attention."""
+    """Our variant takes their mean off the scoring texts: `always`, or `pooled` in towers that pool by attention."""
 
     def __post_init__(self) -> None:
         block_ranges("method.tir.blocks", self.blocks)
