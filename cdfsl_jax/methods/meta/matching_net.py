@@ -27,7 +27,8 @@ class MatchingHead(nn.Module):
         # The default, an orthogonal start, takes seconds at these widths.
         options: Any = {"features": support.shape[-1], "recurrent_kernel_init": nn.initializers.lecun_normal()}
         forward, backward, reader = (nn.OptimizedLSTMCell(**options, name=n) for n in ("forward", "backward", "reader"))
-        memory = support + nn.RNN(forward)(support) + nn.RNN(backward, reverse=True, keep_order=True)(support)
+        contexts: Any = nn.RNN(forward)(support), nn.RNN(backward, reverse=True, keep_order=True)(support)
+        memory = support + contexts[0] + contexts[1]
 
         def read(lstm: nn.Module, carry: tuple[jax.Array, jax.Array], _: None) -> Any:
             recalled = jax.nn.softmax(carry[1] @ memory.T) @ memory
