@@ -92,7 +92,8 @@ def ceiling(experiment: cdfsl.Experiment) -> list[float]:
     method, accuracies = Ceiling(**vars(experiment.method.build_pair(setting))).as_method(), []
     for number in range(experiment.episodes.count):
         episode, key = sample_episode(dataset, experiment.episodes, experiment.seed, number), jax.random.key(number)
-        support, queries = cache.features([episode.support.tolist(), episode.query.tolist()])
+        parts = cache.features([episode.support.tolist(), episode.query.tolist()])
+        support, queries = ([np.concatenate(rows) for rows in part] for part in parts)
         task = cdfsl.Task(support, episode.support_labels, [None, None, episode.query_labels], queries)
         state = jax.jit(method.init)(method.frozen, task, key)
         for step in range(method.steps):
