@@ -20,9 +20,11 @@ import cdfsl_jax as cdfsl
 from cdfsl_jax.cli.sweeps import Request, plan_campaign
 from cdfsl_jax.config import SHIPPED_CONFIGS
 from cdfsl_jax.data.benchmarks import BENCHMARKS
+from cdfsl_jax.methods import META_LEARNERS
 from cdfsl_jax.models.loading import variable_shapes
 from cdfsl_jax.models.resnet import ResNet, ResNetSpec
 
+RIVALS = META_LEARNERS.values()  # Left out: they need trained heads.
 RESNET = "table_costs:blank_resnet10"
 
 
@@ -60,9 +62,14 @@ def main(stand_ins: dict[str, str], data: Path) -> None:
     for name in BENCHMARKS:
         (data / name).mkdir()
     print("| Sweep | Runs | EFLOP in all | PFLOP a run | Pre-training, PFLOP |\n|---|---|---|---|---|")
-    for sweep in sorted((SHIPPED_CONFIGS / "sweeps").glob("*.py")):
+    for sweep in sorted((SHIPPED_CONFIGS / "sweeps").glob("[at]*.py")):  # AWCoL's and TIR's.
         runs, pretraining = [], []
         for job in plan_campaign([str(sweep)], Request(data / "runs", data)).jobs:
+            if (
+                getattr(job.description, "meta_learner", None)
+                or type(getattr(job.description, "method", None)) in RIVALS
+            ):
+                continue
             is_run = isinstance(job.description, cdfsl.Experiment)
             (runs if is_run else pretraining).append(of_job(job.description, stand_ins) / 1e15)
         cells = [sweep.name, len(runs), f"{sum(runs + pretraining) / 1000:.3g}", f"{min(runs):.3g} to {max(runs):.3g}"]
