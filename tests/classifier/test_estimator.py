@@ -187,6 +187,17 @@ def test_classifiers_of_format_1_still_predict_the_same(name, tmp_path):
     )
 
 
+def test_a_classifier_from_before_there_was_a_choice_keeps_bicubic_positions(models, examples, tmp_path):
+    model = cdfsl.ModelConfig(models["siglip"], 8, positions="bicubic")
+    wanted = cdfsl.Classifier(cdfsl.ProtoNet(logit_scale=1.0), model).fit(examples)
+    wanted.save(tmp_path / "saved")
+    description = json.loads((path := tmp_path / "saved/classifier.json").read_text())
+    del description["settings"]["model"]["positions"]
+    path.write_text(json.dumps(description))
+    loaded = cdfsl.Classifier.load(tmp_path / "saved")
+    np.testing.assert_array_equal(loaded.predict_proba(examples), wanted.predict_proba(examples))
+
+
 def test_only_the_very_images_that_were_unlabelled_keep_their_left_out_scores(models, examples, colours):
     pool = np.array(
         [Image.open(path).resize((16, 16)) for path in cdfsl.find_images(colours / "green", colours / "grey")]

@@ -11,7 +11,7 @@ from tests.helpers import MAIN, command, small_flags
 def test_the_paper_preset_is_the_released_recipe():
     settings = to_experiment(load_config("configs/tir.py:paper")).to_dict()
     method = settings["method"]
-    assert settings["model"] == {"name": "openai/clip-vit-base-patch16", "image_size": 0, "dtype": "auto"}
+    assert list(settings["model"].values()) == ["openai/clip-vit-base-patch16", 0, "auto", "auto"]
     assert [settings["episodes"][key] for key in ("count", "way", "shot", "query")] == [400, 5, 5, 15]
     assert (settings["data"]["view"], method["steps"], method["augment"], method["sink"]) == (
         "resize",
@@ -27,6 +27,7 @@ def test_the_paper_preset_is_the_released_recipe():
         "weights": "auto",
         "text": "auto",
         "target": "residual",
+        "centre": "never",
     }
 
 
@@ -40,7 +41,7 @@ def test_shipped_configs_run_from_any_folder(config, models, colours, tmp_path, 
     assert f"{json.loads((workdir / 'results.json').read_text())['accuracy']:.2f}%" in output.out
     assert workdir.name in output.out
     assert "not a reproduction" in output.out
-    assert len(output.out.splitlines()) <= 24
+    assert len(output.out.splitlines()) <= 25
     assert "1/1 episodes, accuracy" in output.err
 
 

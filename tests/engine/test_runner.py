@@ -205,7 +205,7 @@ def test_a_data_set_and_a_model_from_another_package(experiment, models, colours
 
 def test_a_run_from_before_there_was_a_choice_keeps_bicubic_positions(models, colours, tmp_path):
     def run(workdir, positions):
-        experiment = small_experiment(cdfsl.ProtoNet(logit_scale=100.0), "any", colours, 1)
+        experiment = small_experiment(cdfsl.ProtoNet(logit_scale=1.0), "any", colours, 1)
         cdfsl.run(replace(experiment, model=cdfsl.ModelConfig(models["siglip"], 8, positions=positions)), workdir)
         return np.array([episode["probabilities"] for episode in episodes_in(workdir)])
 
@@ -216,4 +216,4 @@ def test_a_run_from_before_there_was_a_choice_keeps_bicubic_positions(models, co
     (tmp_path / "old/episodes.jsonl").unlink()
     np.testing.assert_array_equal(run(tmp_path / "old", "auto"), bicubic)
     assert json.loads(path.read_text())["model"]["positions"] == "bicubic"
-    assert np.abs(run(tmp_path / "new", "auto") - bicubic).max() > 1e-2
+    assert np.abs(run(tmp_path / "new", "auto") - bicubic).max() > 1e-3

@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import shlex
 import sys
 from pathlib import Path
@@ -103,7 +104,7 @@ def test_slurm_waits_for_the_pre_training_and_reports_last(tmp_path, dry_run):
     assert "--gres=gpu:1" not in report
     assert [word.count("JOB_ID_OF") for word in report if "afterany" in word] == [3]
     assert f"--config.partner.name={tmp_path}/runs/pretrain/model_1" in text
-    assert f"--config.training.objective=gnn --config.training.models=1 --workdir={tmp_path}/runs/pretrain/gnn" in text
+    assert re.search(rf"objective=gnn --config.training.models=1 .* --workdir={tmp_path}/runs/pretrain/gnn ", text)
     assert f"--config.model.name={tmp_path}/runs/pretrain/gnn/model_0" in text
 
 

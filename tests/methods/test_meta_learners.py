@@ -119,6 +119,14 @@ def test_propagation_against_scikit_learns_label_spreading():
     np.testing.assert_allclose(logits / logits.sum(axis=1, keepdims=True), wanted, atol=1e-4)
 
 
+def test_tpn_starts_with_one_length_scale_and_gives_each_class_the_same_total():
+    head, inputs = cdfsl.Tpn(4, 0.9).head(3), (draw(6, 1, 1, 5), LABELS, draw(4, 1, 1, 5), False)
+    logits = jax.jit(lambda: head.init_with_output(jax.random.key(0), *inputs)[0])()
+    points = np.concatenate(inputs[::2]).reshape(10, 5) / 0.4
+    spread = np.asarray(jax.jit(propagate, static_argnums=(2, 3))(points, np.eye(4, 3)[[*LABELS, *[3] * 4]], 4, 0.9))
+    np.testing.assert_allclose(logits, 5 * (spread / spread.sum(axis=0) * spread.sum() / 3)[6:], atol=1e-4)
+
+
 def test_the_graph_network_against_a_loop_over_edges():
     (support, labels, queries), variables, logits = random_head(cdfsl.Gnn(), 8)
 

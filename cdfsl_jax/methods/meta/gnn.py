@@ -24,9 +24,10 @@ from cdfsl_jax.methods.meta.learner import MetaLearner, normalized
 _EMBEDDING, _GROWTH, _EDGE_WIDTHS = 128, 48, (192, 192, 96, 96)
 
 
-def _dense(width: int, lean: ArrayLike, use_bias: bool = False) -> nn.Dense:
-    """Its kernel starts at the usual random numbers plus `lean`."""
-    return nn.Dense(width, use_bias, kernel_init=lambda *arguments: nn.initializers.lecun_normal()(*arguments) + lean)
+def _dense(width: int, lean: ArrayLike, noise: float = 1.0, use_bias: bool = False) -> nn.Dense:
+    """Its kernel starts at `lean`, plus `noise` times the usual random numbers."""
+    usual = nn.initializers.lecun_normal()
+    return nn.Dense(width, use_bias, kernel_init=lambda *arguments: noise * usual(*arguments) + lean)
 
 
 class GraphLayer(nn.Module):
@@ -40,11 +41,12 @@ class GraphLayer(nn.Module):
         first, second = jnp.triu_indices(count, 1)
         edges = jnp.abs(nodes[:, first] - nodes[:, second])
         for depth, width in enumerate(_EDGE_WIDTHS):
-            edges = nn.leaky_relu(normalized(_dense(width, 0.05 if depth else -0.05)(edges), batch_statistics))
-        scores = jnp.zeros((graphs, count, count)).at[:, first, second].set(_dense(1, 0.02)(edges)[..., 0])
+            edges = nn.leaky_relu(normalized(_dense(width, 0.3 if depth else -0.3)(edges), batch_statistics))
+        scores = jnp.zeros((graphs, count, count)).at[:, first, second].set(_dense(1, 0.01, noise=0)(edges)[..., 0])
         adjacency = jax.nn.softmax(scores + scores.mT, where=~jnp.eye(count, dtype=bool))
-        votes = 5 * self.gives_logits * jnp.eye(2 * channels, self.width, -channels - _EMBEDDING)
-        return _dense(self.width, votes, use_bias=True)(jnp.concatenate([nodes, adjacency @ nodes], axis=-1))
+        votes = 20 * self.gives_logits * jnp.eye(2 * channels, self.width, -channels - _EMBEDDING)
+        output = _dense(self.width, votes, noise=not self.gives_logits, use_bias=True)
+        return output(jnp.concatenate([nodes, adjacency @ nodes], axis=-1))
 
 
 class GraphHead(nn.Module):

@@ -35,7 +35,7 @@ class MetaLearner:
     """Whether the head takes a ResNet's last maps [b, y, x, c]. Another model's embedding is a map of one position."""
 
     def head(self, way: int) -> nn.Module:
-        """From `(support, labels, queries, batch_statistics)` to logits. The queries' rows come last."""
+        """From `(support, labels, queries, batch_statistics)` to the queries' logits."""
         raise NotImplementedError
 
     def loss(self, logits: jax.Array, labels: jax.Array) -> jax.Array:
@@ -90,13 +90,11 @@ class MetaLearner:
         inputs, statistics = self.encode(backbone, weights, jnp.concatenate([task.support, task.queries]), train)
         support, queries = jnp.split(inputs, [len(task.labels)])
         logits, own = self._apply(settings.way, head, support, task.labels, queries, train or self.batch_statistics)
-        loss = self.loss(logits, jnp.concatenate([task.labels, query_labels])[-len(logits) :])
-        return loss, logits[-len(queries) :], with_head(statistics, own)
+        return self.loss(logits, query_labels), logits, with_head(statistics, own)
 
     def build(self, setting: Setting) -> Method:
         def predict(frozen: Any, state: None, task: Task, queries: jax.Array) -> jax.Array:
-            logits, _ = self._apply(setting.way, frozen[1], task.support, task.labels, queries, self.batch_statistics)
-            return logits[-len(queries) :]
+            return self._apply(setting.way, frozen[1], task.support, task.labels, queries, self.batch_statistics)[0]
 
         weights = setting.backbone.load_weights()
         return Method(

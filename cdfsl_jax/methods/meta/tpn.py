@@ -3,9 +3,10 @@
 A small network gives each image's feature map f a length scale s. Support images and queries then form one graph:
 
     W = exp(-mean((f_i / s_i - f_j / s_j)^2) / 2), kept where either image is among the other's nearest
-    S = D^(-1/2) W D^(-1/2), with D the rows' sums            logits = (I - alpha * S)^(-1) @ one_hot
+    S = D^(-1/2) W D^(-1/2), with D the rows' sums            F = (I - alpha * S)^(-1) @ one_hot
 
-Pre-training takes the cross-entropy of the support images too.
+The paper's logits are F. With alpha near 1, the class whose examples have the most links then takes every query until
+the clusters have parted. So each class's column is scaled to the same total here (Zhu et al., ICML 2003).
 """
 
 from dataclasses import dataclass
@@ -18,6 +19,8 @@ from cdfsl_jax.adaptation.objectives import invert
 from cdfsl_jax.core.errors import require
 from cdfsl_jax.methods.meta.learner import MetaLearner, score_maps
 
+_FIRST_SCALE, _LOGIT_SCALE = 0.4, 5
+
 
 class PropagationHead(nn.Module):
     way: int
@@ -27,9 +30,11 @@ class PropagationHead(nn.Module):
     @nn.compact
     def __call__(self, support: jax.Array, labels: jax.Array, queries: jax.Array, batch_statistics: bool) -> jax.Array:
         maps = jnp.concatenate([support, queries])
-        scales = nn.softplus(score_maps(nn.Conv(64, (3, 3), use_bias=False)(maps), 1, batch_statistics)) + 1e-6
+        scores = score_maps(nn.Conv(64, (3, 3), use_bias=False)(maps), 1, batch_statistics)
+        scales = _FIRST_SCALE * jnp.exp(self.param("score_weight", nn.initializers.zeros, ()) * scores)
         seeds = jnp.pad(jax.nn.one_hot(labels, self.way), [(0, len(queries)), (0, 0)])
-        return propagate(maps.reshape(len(maps), -1) / scales[:, None], seeds, self.neighbours, self.alpha)
+        spread = propagate(maps.reshape(len(maps), -1) / scales[:, None], seeds, self.neighbours, self.alpha)
+        return _LOGIT_SCALE * (spread * spread.mean() / spread.mean(axis=0))[len(support) :]
 
 
 def propagate(points: jax.Array, seeds: jax.Array, neighbours: int, alpha: float) -> jax.Array:
