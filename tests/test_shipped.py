@@ -101,5 +101,6 @@ def test_a_sweep_finds_every_figure_of_its_table(plan, assets, sweep):
     for experiment in (job.description for job in plan(sweep).jobs if "pretrain" not in job.workdir.parts):
         paper = experiment.method.paper_protocol(5, on_pretraining=True).name
         run = Run(None, deciding_settings(experiment.to_dict()), {"paper": paper}, 0, {}, {}, {})
-        found.add((experiment.data.name, find_published(run).accuracy))
+        if published := find_published(run):  # The poster has three rivals on only four data sets.
+            found.add((experiment.data.name, published.accuracy))
     assert found == {(row["dataset"], float(row["accuracy"])) for row in rows}

@@ -193,8 +193,9 @@ def test_mamls_logits_and_gradient_against_pytorch(second_order):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", META_LEARNERS)
+@pytest.mark.parametrize("name", ["maml", "relation_net", "gnn"])
 def test_the_engine_scores_a_resumed_pre_training_as_its_validation_did(name, colours, tmp_path, monkeypatch):
+    """One with steps, one on maps, and one with batch statistics in its head. The others share their code."""
     monkeypatch.chdir(tmp_path)
     jax.config.update("jax_disable_most_optimizations", True)
     for count in (1, 2):
