@@ -6,6 +6,7 @@ The names exported here are the public API, together with `__all__` of `cdfsl_ja
 from typing import TYPE_CHECKING, Any
 
 from cdfsl_jax.adaptation.adapters import CoopConfig, LoraConfig, MapleConfig
+from cdfsl_jax.adaptation.embeddings import on_embeddings
 from cdfsl_jax.adaptation.encoder import AdaptedEncoder
 from cdfsl_jax.adaptation.interventions.paint import PaintConfig
 from cdfsl_jax.adaptation.interventions.registers import RegistersConfig, TestTimeRegistersConfig
@@ -33,9 +34,17 @@ from cdfsl_jax.engine.processes import Shard
 from cdfsl_jax.engine.runner import run
 from cdfsl_jax.engine.workdir import read_episodes
 from cdfsl_jax.methods.fast import Fast
+from cdfsl_jax.methods.features.bd_cspn import BdCspn
+from cdfsl_jax.methods.features.laplacian_shot import LaplacianShot
+from cdfsl_jax.methods.features.linear_probe import LinearProbe
 from cdfsl_jax.methods.features.protonet import ProtoNet
+from cdfsl_jax.methods.features.pt_map import PtMap
+from cdfsl_jax.methods.features.simpleshot import SimpleShot
 from cdfsl_jax.methods.features.tim import Tim
+from cdfsl_jax.methods.language.gda import Gda
+from cdfsl_jax.methods.language.lp_plus_plus import LpPlusPlus
 from cdfsl_jax.methods.language.tip_adapter import TipAdapter
+from cdfsl_jax.methods.language.transclip import TransClip
 from cdfsl_jax.methods.language.zero_shot import ZeroShot
 from cdfsl_jax.methods.meta.gnn import Gnn
 from cdfsl_jax.methods.meta.maml import Maml
@@ -45,6 +54,7 @@ from cdfsl_jax.methods.meta.relation_net import RelationNet
 from cdfsl_jax.methods.meta.tpn import Tpn
 from cdfsl_jax.methods.tuning.awcol import Awcol, LearnerConfig
 from cdfsl_jax.methods.tuning.finetune import Finetune
+from cdfsl_jax.methods.tuning.full_finetune import FullFinetune
 from cdfsl_jax.training.loop import pretrain
 from cdfsl_jax.training.settings import Pretraining, TrainingConfig
 
@@ -52,14 +62,15 @@ if TYPE_CHECKING:
     from cdfsl_jax.classifier.estimator import Classifier
 
 __all__ = [
-    "AdaptedEncoder", "Awcol", "Backbone", "Classifier", "CoopConfig", "DataConfig", "Dataset", "EpisodeConfig",
-    "ExecutionConfig", "Experiment", "Fast", "Finetune", "Gnn", "Hooks", "ImageBatch", "InputError", "LearnerConfig",
-    "LoraConfig", "Maml", "MapleConfig", "MatchingNet", "MetaOptNet", "Method", "ModelConfig", "PaintConfig", "Paper",
-    "PartnerConfig", "Predictor", "Pretraining", "ProtoNet", "Recipe", "RegistersConfig", "RelationNet", "Setting",
-    "Shard", "Sink", "SparcConfig", "Task", "TestTimeRegistersConfig", "Tim", "TipAdapter", "TirConfig", "Tpn",
-    "TrainingConfig", "ZeroShot", "channel_cka", "class_means", "cosines", "cross_entropy", "embed_classes",
-    "find_images", "gradient_descent", "load_backbone", "load_dataset", "paired_cka", "paired_difference", "pretrain",
-    "read_episodes", "run", "unit",
+    "AdaptedEncoder", "Awcol", "Backbone", "BdCspn", "Classifier", "CoopConfig", "DataConfig", "Dataset",
+    "EpisodeConfig", "ExecutionConfig", "Experiment", "Fast", "Finetune", "FullFinetune", "Gda", "Gnn", "Hooks",
+    "ImageBatch", "InputError", "LaplacianShot", "LearnerConfig", "LinearProbe", "LoraConfig", "LpPlusPlus", "Maml",
+    "MapleConfig", "MatchingNet", "MetaOptNet", "Method", "ModelConfig", "PaintConfig", "Paper", "PartnerConfig",
+    "Predictor", "Pretraining", "ProtoNet", "PtMap", "Recipe", "RegistersConfig", "RelationNet", "Setting", "Shard",
+    "SimpleShot", "Sink", "SparcConfig", "Task", "TestTimeRegistersConfig", "Tim", "TipAdapter", "TirConfig", "Tpn",
+    "TrainingConfig", "TransClip", "ZeroShot", "channel_cka", "class_means", "cosines", "cross_entropy",
+    "embed_classes", "find_images", "gradient_descent", "load_backbone", "load_dataset", "on_embeddings", "paired_cka",
+    "paired_difference", "pretrain", "read_episodes", "run", "unit",
 ]  # fmt: skip
 
 

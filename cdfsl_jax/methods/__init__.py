@@ -6,9 +6,17 @@ from cdfsl_jax.adaptation.recipe import Recipe
 from cdfsl_jax.core.errors import require_choice
 from cdfsl_jax.core.plugins import PLUGIN_EXAMPLE, import_plugin, is_plugin
 from cdfsl_jax.methods.fast import Fast
+from cdfsl_jax.methods.features.bd_cspn import BdCspn
+from cdfsl_jax.methods.features.laplacian_shot import LaplacianShot
+from cdfsl_jax.methods.features.linear_probe import LinearProbe
 from cdfsl_jax.methods.features.protonet import ProtoNet
+from cdfsl_jax.methods.features.pt_map import PtMap
+from cdfsl_jax.methods.features.simpleshot import SimpleShot
 from cdfsl_jax.methods.features.tim import Tim
+from cdfsl_jax.methods.language.gda import Gda
+from cdfsl_jax.methods.language.lp_plus_plus import LpPlusPlus
 from cdfsl_jax.methods.language.tip_adapter import TipAdapter
+from cdfsl_jax.methods.language.transclip import TransClip
 from cdfsl_jax.methods.language.zero_shot import ZeroShot
 from cdfsl_jax.methods.meta.gnn import Gnn
 from cdfsl_jax.methods.meta.learner import MetaLearner
@@ -19,6 +27,7 @@ from cdfsl_jax.methods.meta.relation_net import RelationNet
 from cdfsl_jax.methods.meta.tpn import Tpn
 from cdfsl_jax.methods.tuning.awcol import Awcol
 from cdfsl_jax.methods.tuning.finetune import Finetune
+from cdfsl_jax.methods.tuning.full_finetune import FullFinetune
 
 DEFAULT_RECIPE = "finetune"
 META_LEARNERS: dict[str, type[MetaLearner]] = {
@@ -26,11 +35,20 @@ META_LEARNERS: dict[str, type[MetaLearner]] = {
 }
 RECIPES: dict[str, Callable[..., Recipe]] = {
     "awcol": Awcol,
+    "bd_cspn": BdCspn,
     "fast": Fast,
     "finetune": Finetune,
+    "full_finetune": FullFinetune,
+    "gda": Gda,
+    "laplacian_shot": LaplacianShot,
+    "linear_probe": LinearProbe,
+    "lp_plus_plus": LpPlusPlus,
     "protonet": ProtoNet,
+    "pt_map": PtMap,
+    "simpleshot": SimpleShot,
     "tim": Tim,
     "tip_adapter": TipAdapter,
+    "transclip": TransClip,
     "zero_shot": ZeroShot,
     **META_LEARNERS,
 }

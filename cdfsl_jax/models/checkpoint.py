@@ -79,7 +79,9 @@ def _find_weights(files: ModelFiles) -> tuple[list[Path], Callable[[Path], dict[
         return [files.find(shard) or files.folder / shard for shard in shards], _open_safetensors
     if path := files.find("flax_model.msgpack"):
         return [path], _open_msgpack
-    if importlib.util.find_spec("torch") and (path := files.find("pytorch_model.bin")):
+    if importlib.util.find_spec("torch") and (
+        path := files.find("pytorch_model.bin") or files.find("open_clip_pytorch_model.bin")
+    ):
         return [path], _open_pytorch
     raise InputError(
         f"Model {files.name} has no model.safetensors or flax_model.msgpack. "

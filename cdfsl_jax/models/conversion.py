@@ -1,6 +1,6 @@
 """Fills a module's parameters from a checkpoint, following a table of names."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import einops
@@ -9,6 +9,9 @@ from flax import traverse_util
 
 from cdfsl_jax.core.errors import InputError, abridge, require
 from cdfsl_jax.models.checkpoint import Checkpoint
+
+# Index buffers, a bias shared by all classes (which a softmax cancels), and what only pretraining uses.
+_UNNEEDED = ("position_ids", "logit_bias", "mask_token", "num_batches_tracked")
 
 
 class Rule(NamedTuple):
@@ -30,6 +33,11 @@ Table = dict[str, Rule]
 
 def vector(name: str) -> Rule:
     return Rule((name,), np.ravel)
+
+
+def rows(name: str) -> Rule:
+    """Stored as a batch of one."""
+    return Rule((name,), lambda batch: batch[0])
 
 
 def norm(ours: str, theirs: str) -> Table:
@@ -54,9 +62,9 @@ def packed_dense(ours: tuple[str, ...], prefix: str) -> Table:
     return {f"{name}/{leaf}": part(leaves[leaf], place) for place, name in enumerate(ours) for leaf in leaves}
 
 
-def patch_embedding(theirs: str, bias: bool) -> Table:
+def patch_embedding(theirs: str, bias: bool, ours: str = "patch_embedding") -> Table:
     kernel = Rule((f"{theirs}.weight",), lambda w: einops.rearrange(w, "d rgb y x -> (y x rgb) d"))
-    return dense("patch_embedding", theirs, bias=bias) | {"patch_embedding/kernel": kernel}
+    return dense(ours, theirs, bias=bias) | {f"{ours}/kernel": kernel}
 
 
 def conv_norm(ours: str, convolution: str, batch_norm: str) -> Table:
@@ -72,10 +80,11 @@ def tensor_names(table: Table, depth: int) -> set[str]:
     return {name for rule in table.values() for names in rule.names_by_block(depth) for name in names}
 
 
-def check_names(checkpoint: Checkpoint, expected: set[str], ignored: Iterable[str]) -> None:
+def check_names(checkpoint: Checkpoint, expected: set[str], left_out: tuple[str, ...]) -> None:
     """Refuses a checkpoint that lacks a tensor, or has one that the modules would silently leave out."""
     missing = sorted(expected - checkpoint.tensors.keys())
-    unused = sorted(name for name in checkpoint.tensors.keys() - expected if not name.endswith(tuple(ignored)))
+    unused = sorted(checkpoint.tensors.keys() - expected)
+    unused = [name for name in unused if not (name.startswith(left_out) or name.endswith(_UNNEEDED))]
     cure = "Use the config.json that belongs to these weights."
     require(not missing, f"{checkpoint.paths[0]} lacks the tensors {abridge(missing)}. {cure}")
     require(not unused, f"{checkpoint.paths[0]} has tensors that the model does not use: {abridge(unused)}. {cure}")

@@ -1,6 +1,5 @@
 """Builds a `Backbone` from a hub name, a folder in that layout, or a checkpoint of our own pre-training."""
 
-import json
 import math
 import os
 import sys
@@ -9,22 +8,20 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from cdfsl_jax.core.cache import digest, remembered
-from cdfsl_jax.core.errors import InputError, first_line, require, require_choice
+from cdfsl_jax.core.cache import digest
+from cdfsl_jax.core.errors import require, require_choice
 from cdfsl_jax.core.plugins import import_plugin, is_plugin
 from cdfsl_jax.models import conversion, fused_attention, pretrained
 from cdfsl_jax.models.backbone import Backbone
 from cdfsl_jax.models.checkpoint import Checkpoint, Derived, DerivedWeights, open_checkpoint
-from cdfsl_jax.models.families import FAMILIES, LOGIT_SCALE, UNNEEDED_TENSORS, Architecture, timm_resnet
-from cdfsl_jax.models.files import OPEN_CLIP_CONFIG, ModelFiles
-from cdfsl_jax.models.pe_core import pe_core
+from cdfsl_jax.models.families import Architecture, read_architecture, timm
+from cdfsl_jax.models.files import ModelFiles
 from cdfsl_jax.models.positions import RESAMPLINGS, resample_positions
 from cdfsl_jax.models.precision import is_bfloat16_faster
 from cdfsl_jax.models.resnet import RESNETS
@@ -32,6 +29,7 @@ from cdfsl_jax.models.text import TextEncoder, tokenizer_of
 from cdfsl_jax.models.vit import VisionTransformer
 
 MAX_IMAGE_SIZE = 2048
+LOGIT_SCALE = "logit_scale"
 
 
 @dataclass(frozen=True)
@@ -46,7 +44,7 @@ class ModelConfig:
     """`auto` is bfloat16 where the device is faster in it."""
     positions: str = "auto"
     """How a ViT's position embeddings are resampled to another image size: `bicubic`, `antialiased_bilinear` or
-    `antialiased_bicubic`. `auto` is the second for SigLIP, the third for PE-Core, and else the first."""
+    `antialiased_bicubic`. `auto` is the second for SigLIP, and else that of the model's own library."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "name", str(self.name))  # Callers may pass a Path.
@@ -77,13 +75,13 @@ def load_backbone(config: ModelConfig) -> Backbone:
         f"{config.name} has no weights. Pre-train it with configs/pretrain.py, or name timm/resnet18.a1_in1k.",
     )
     files = ModelFiles(config.name)
-    architecture = _read_architecture(files, config.resolved_dtype())
+    architecture = read_architecture(files, config.resolved_dtype())
     vision, table = _at_image_size(architecture.vision, config.image_size), architecture.vision_table
     rule = architecture.positions if config.positions == "auto" else config.positions
-    preprocessor = {}  # timm keeps a ResNet's in config.json.
-    if isinstance(vision, VisionTransformer):
+    is_vit = isinstance(vision, VisionTransformer)  # timm keeps the preprocessing of others in config.json.
+    preprocessor = files.read_json("preprocessor_config.json") if architecture.prefix or is_vit else {}
+    if is_vit:
         vision, table = _with_fused_attention(vision), _with_resampled_positions(table, vision, rule)
-        preprocessor = files.read_json("preprocessor_config.json")
     checkpoint = cache(lambda: _open_checked(files, architecture))
 
     def load_weights() -> Any:
@@ -117,7 +115,7 @@ def starting_backbone(config: ModelConfig, key: jax.Array) -> Backbone:
     """What pre-training starts from: a ResNet with random weights, if only its architecture is named, or any model."""
     if not names_architecture(config.name):
         return load_backbone(config)
-    architecture = timm_resnet(config.name, {}, config.resolved_dtype())
+    architecture = timm.resnet(config.name, config.resolved_dtype())
     vision = _at_image_size(architecture.vision, config.image_size)
     initialize = jax.jit(lambda key: vision.init(key, jnp.zeros(_pixels(vision).shape)))
     return Backbone(config.name, vision, lambda: initialize(key), architecture.mean, architecture.std, None, lambda: "")
@@ -165,32 +163,6 @@ def _pixels(vision: Any) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct((1, vision.image_size, vision.image_size, 3), jnp.float32)
 
 
-def _read_architecture(files: ModelFiles, dtype: str) -> Architecture:
-    settings = files.read_json("config.json")
-    family = settings.get("model_type") or settings.get("architecture")
-    if family in RESNETS:
-        return timm_resnet(family, settings.get("pretrained_cfg", {}), dtype)
-    if family not in FAMILIES and files.find(OPEN_CLIP_CONFIG):
-        return pe_core(files.name, files.read_json(OPEN_CLIP_CONFIG), dtype)
-    if family not in FAMILIES:
-        raise InputError(
-            f"Model {files.name} is of type {family!r}, which is not supported. "
-            "Use CLIP, PE-Core or fixed-resolution SigLIP2; or, without a text tower, DINOv2, ResNet-18 or ResNet-50."
-        )
-    completed = remembered(("config", settings), lambda: _with_defaults(files, settings))
-    return FAMILIES[family](json.loads(completed, object_hook=lambda node: SimpleNamespace(**node)), dtype)
-
-
-def _with_defaults(files: ModelFiles, settings: dict[str, Any]) -> str:
-    """A config.json leaves out the values that are transformers' defaults."""
-    from transformers import AutoConfig  # Takes seconds, which a refused or a repeated command should not wait for.
-
-    try:
-        return AutoConfig.for_model(**settings).to_json_string(use_diff=False)
-    except Exception as error:  # transformers validates fields with exceptions of several libraries.
-        raise InputError(f"The config.json of {files.name} is invalid ({first_line(error)}). Correct it.") from error
-
-
 def _at_image_size(vision: Any, size: int) -> Any:
     if size in (0, vision.image_size):
         return vision
@@ -211,12 +183,13 @@ def _with_fused_attention(vision: VisionTransformer) -> VisionTransformer:
 
 
 def _open_checked(files: ModelFiles, architecture: Architecture) -> Checkpoint:
-    checkpoint = open_checkpoint(files)
+    stored = open_checkpoint(files)
+    checkpoint = replace(stored, tensors={k.removeprefix(architecture.prefix): v for k, v in stored.tensors.items()})
     expected = conversion.tensor_names(architecture.vision_table, architecture.vision.spec.depth)
     if architecture.text and architecture.text_table:
         expected |= conversion.tensor_names(architecture.text_table, architecture.text.spec.depth)
         expected |= {architecture.word_table, LOGIT_SCALE}
-    conversion.check_names(checkpoint, expected, UNNEEDED_TENSORS)
+    conversion.check_names(checkpoint, expected, architecture.left_out)
     return checkpoint
 
 

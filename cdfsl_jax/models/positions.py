@@ -1,4 +1,4 @@
-"""Position embeddings: learned ones at another image size, and rotary ones (Su et al., 2021) as PE-Core has them."""
+"""Position embeddings: learned ones at another image size, and rotary ones (Su et al., 2021)."""
 
 import math
 from dataclasses import dataclass
@@ -9,7 +9,6 @@ import jax.numpy as jnp
 import numpy as np
 
 RESAMPLINGS = ("bicubic", "antialiased_bilinear", "antialiased_bicubic")
-_BASE = 10_000
 
 
 def resample_positions(positions: np.ndarray, first_patch: int, patches: int, rule: str) -> np.ndarray:
@@ -45,9 +44,10 @@ class Rotary:
 
     side: int
     """Of the grid of patches."""
-    trained_side: int
-    """Coordinates run up to this one at any image size."""
+    trained_side: int | None
+    """Coordinates run up to this one at any image size, as in PE-Core. Without it they span two turns, as in DINOv3."""
     first_patch: int
+    base: float = 10_000
 
     def __call__(self, vectors: jax.Array, heads: int) -> jax.Array:
         """Queries or keys [b, t, d]. Tokens that are not patches stay as they are."""
@@ -59,6 +59,7 @@ class Rotary:
 
     def _angles(self, tokens: int, frequencies: int) -> np.ndarray:
         row, column = np.divmod(np.arange(self.side**2), self.side)
-        coordinates = (np.stack([column, row], axis=1) + 1) * self.trained_side / self.side
-        angles = (coordinates[..., None] / _BASE ** (np.arange(frequencies) / frequencies)).reshape(len(row), -1)
+        places, last = np.stack([column, row], axis=1), self.trained_side
+        coordinates = (places + 1) * last / self.side if last else 2 * np.pi * ((2 * places + 1) / self.side - 1)
+        angles = (coordinates[..., None] / self.base ** (np.arange(frequencies) / frequencies)).reshape(len(row), -1)
         return np.pad(angles, [(self.first_patch, tokens - self.first_patch - len(row)), (0, 0)])

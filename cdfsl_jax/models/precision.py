@@ -38,13 +38,14 @@ def _row_of_bits(stack: jax.Array, index: jax.Array) -> jax.Array:
 _row_of_bits.defjvps(lambda tangent, row, stack, index: tangent[index], None)
 
 
-def dense(features: int, use_bias: bool, dtype: str) -> nn.Dense:
+def dense(features: int, use_bias: bool, dtype: str, name: str | None = None) -> nn.Dense:
     """Where bfloat16 is emulated, only the product's operands are rounded to it, and the result stays in float32."""
     if not is_emulated(dtype):
-        return nn.Dense(features, use_bias, dtype)
+        return nn.Dense(features, use_bias, dtype, name=name)
     return nn.Dense(
         features,
         use_bias,
+        name=name,
         promote_dtype=lambda *arrays, **_: arrays,  # type: ignore[arg-type]
         dot_general=lambda inputs, kernel, *_, **__: short_product(inputs, kernel),
     )

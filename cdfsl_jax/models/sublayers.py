@@ -14,12 +14,13 @@ from cdfsl_jax.models.lora import Lora
 from cdfsl_jax.models.positions import Rotary
 from cdfsl_jax.models.precision import dense, is_emulated, keep
 
-ALL_TOKENS = slice(None)
+ALL_TOKENS, GATED = slice(None), "swiglu"
 # Keyed by the `hidden_act` of Hugging Face configs.
 ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "gelu": partial(jax.nn.gelu, approximate=False),
     "gelu_pytorch_tanh": partial(jax.nn.gelu, approximate=True),
     "quick_gelu": lambda x: x * jax.nn.sigmoid(1.702 * x),
+    GATED: lambda x: jax.nn.silu(x[..., : x.shape[-1] // 2]) * x[..., x.shape[-1] // 2 :],
 }
 
 
@@ -96,8 +97,8 @@ class MlpSublayer(nn.Module):
     spec: TransformerSpec
 
     def setup(self) -> None:
-        spec = self.spec
-        self.norm, self.up, self.down = spec.norm(), spec.dense(spec.mlp_width), spec.dense(spec.width)
+        spec, inputs_each = self.spec, 2 if self.spec.activation == GATED else 1
+        self.norm, self.up, self.down = spec.norm(), spec.dense(inputs_each * spec.mlp_width), spec.dense(spec.width)
         if spec.layer_scale:
             self.gain = self.param("gain", nn.initializers.ones, (spec.width,))
 

@@ -1,4 +1,4 @@
-"""One vision transformer for CLIP, SigLIP2, PE-Core and DINOv2."""
+"""One vision transformer for all families of checkpoints."""
 
 from dataclasses import replace
 from typing import Any, Literal
@@ -54,6 +54,8 @@ class VisionTransformer(nn.Module):
     projection_bias: bool = False
     registers: int = 0
     """Pretrained tokens without a position, between any class token and the patches."""
+    rotary_base: float | None = None
+    """Of rotary embeddings on coordinates from -1 to 1, if there are any."""
 
     @property
     def patches(self) -> int:
@@ -82,7 +84,8 @@ class VisionTransformer(nn.Module):
         if self.norm_before_blocks:
             self.first_norm = spec.norm()
         side = self.image_size // self.patch_size
-        self.blocks = Transformer(spec, Rotary(side, self.rotary_side, self.first_patch) if self.rotary_side else None)
+        rotary = Rotary(side, self.rotary_side, self.first_patch, self.rotary_base or 10_000)
+        self.blocks = Transformer(spec, rotary if self.rotary_side or self.rotary_base else None)
         self.final_norm = spec.norm()
         if self.projection_width:
             self.projection = spec.dense(self.projection_width, use_bias=self.projection_bias)

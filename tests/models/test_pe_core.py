@@ -23,7 +23,8 @@ def test_rotation_is_a_product_with_unit_complex_numbers():
 @pytest.mark.parametrize(
     ("vision", "message"),
     [
-        ({"layers": 12}, "only PE-Core T, S, B and L"),
+        ({"layers": [3, 4, 6, 3]}, "CLIP's ResNets, which is not supported.* plugin .* data.name=features"),
+        ({"pool_type": "avg"}, "sets pool_type"),
         ({"timm_model_name": "vit_pe_core_base_patch16_224", "timm_model_kwargs": {"reg_tokens": 4}}, "reg_tokens"),
         (None, "open_clip_config.json of .* is invalid"),
     ],

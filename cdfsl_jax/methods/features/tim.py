@@ -10,9 +10,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import optax
 
-from cdfsl_jax import InputError, Method, Predictor, Setting, Task, class_means, cross_entropy, gradient_descent, unit
+from cdfsl_jax import InputError, Method, Setting, Task, class_means, cross_entropy, on_embeddings, unit
 
 
 @dataclass(frozen=True)
@@ -24,38 +25,35 @@ class Tim:
     temperature: float = 15.0
     support_weight: float = 0.1
     entropy_weight: float = 0.1
+    cosine: bool = False
+    """Logits are `temperature` times the cosine instead."""
 
     def __post_init__(self) -> None:
         for key, value in vars(self).items():
-            if not 0 <= value < float("inf"):
-                raise InputError(f"method.{key} must be a finite number, 0 or more.")
+            if not 0 <= value <= 1e6:
+                raise InputError(f"method.{key} must be from 0 to 1,000,000.")
 
     def build(self, setting: Setting) -> Method:
-        def logits(weights: jax.Array, embeddings: jax.Array) -> jax.Array:
-            return self.temperature * (unit(embeddings) @ weights.T - (weights**2).sum(axis=1) / 2)
+        def logits(weights: jax.Array, points: jax.Array) -> jax.Array:
+            products, squares = points @ weights.T, (weights**2).sum(axis=1)
+            return self.temperature * (products / jnp.sqrt(squares) if self.cosine else products - squares / 2)
 
-        def start(frozen: Any, task: Task, key: jax.Array) -> jax.Array:
-            return class_means(unit(task.support), task.labels, setting.way)
+        def fit(task: Task) -> dict[str, jax.Array]:
+            points, optimizer = unit(jnp.concatenate([task.support, task.queries])), optax.adam(self.learning_rate)
 
-        def loss(frozen: Any, weights: jax.Array, task: Task, key: jax.Array) -> jax.Array:
-            queries = logits(weights, task.queries)
-            probabilities = jax.nn.softmax(queries)
-            entropy = optax.softmax_cross_entropy(queries, probabilities).mean()
-            spread = jax.scipy.special.entr(probabilities.mean(axis=0) + 1e-12).sum()
-            fit = cross_entropy(logits(weights, task.support), task.labels)
-            return self.support_weight * fit - spread + self.entropy_weight * entropy
+            def loss(weights: jax.Array) -> jax.Array:
+                support, queries = jnp.split(logits(weights, points), [len(task.labels)])
+                probabilities = jax.nn.softmax(queries)
+                entropy = optax.softmax_cross_entropy(queries, probabilities).mean()
+                spread = jax.scipy.special.entr(probabilities.mean(axis=0) + 1e-12).sum()
+                mistakes = cross_entropy(support, task.labels)
+                return self.support_weight * mistakes - spread + self.entropy_weight * entropy
 
-        predict = Predictor(
-            lambda frozen, state, task, queries: logits(state.parameters, queries),
-            lambda state, task: {"weights": state.parameters},
-        )
-        return Method(
-            predict,
-            *gradient_descent(start, loss, optax.adam(self.learning_rate)),
-            steps=self.steps,
-            encode=setting.backbone.features,
-            frozen=setting.backbone.load_weights(),
-            predict_unseen=predict,
-            transductive=True,
-            cache=True,
-        )
+            def step(_: Any, state: Any) -> Any:
+                updates, moments = optimizer.update(jax.grad(loss)(state[0]), state[1])
+                return state[0] + updates, moments
+
+            weights = class_means(unit(task.support), task.labels, setting.way)
+            return {"weights": jax.lax.fori_loop(0, self.steps, step, (weights, optimizer.init(weights)))[0]}
+
+        return on_embeddings(setting, fit, lambda own, images: logits(own["weights"], unit(images)), transductive=True)

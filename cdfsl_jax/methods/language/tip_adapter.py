@@ -4,12 +4,11 @@ A query's logit for a class is the zero-shot one, plus `alpha * exp(-beta * (1 -
 """
 
 from dataclasses import dataclass
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from cdfsl_jax import InputError, Method, Predictor, Setting, Task, cosines, embed_classes
+from cdfsl_jax import InputError, Method, Setting, Task, cosines, on_embeddings
 
 
 @dataclass(frozen=True)
@@ -27,22 +26,13 @@ class TipAdapter:
             raise InputError("method.alpha and method.beta must be finite numbers, 0 or more.")
 
     def build(self, setting: Setting) -> Method:
-        classes, text = embed_classes(setting, self.prompt), setting.backbone.text
-        assert text  # embed_classes refuses a model that has none.
-        scale = text.logit_scale()
-
-        def predict(frozen: Any, state: None, task: Task, queries: jax.Array) -> jax.Array:
-            votes = jnp.exp(-self.beta * (1 - cosines(queries, task.support)))
-            members = jax.nn.one_hot(task.labels, setting.way)
-            return scale * cosines(queries, task.classes) + self.alpha * votes @ members
-
-        def needs(state: None, task: Task) -> dict[str, jax.Array]:
+        def fit(task: Task) -> dict[str, jax.Array]:
             return {"support": task.support, "labels": task.labels, "classes": task.classes}
 
-        return Method(
-            Predictor(predict, needs),
-            encode=setting.backbone.features,
-            frozen=setting.backbone.load_weights(),
-            class_inputs=classes,
-            cache=True,
-        )
+        def classify(fitted: dict[str, jax.Array], queries: jax.Array) -> jax.Array:
+            votes = jnp.exp(-self.beta * (1 - cosines(queries, fitted["support"])))
+            members = jax.nn.one_hot(fitted["labels"], setting.way)
+            return scale * cosines(queries, fitted["classes"]) + self.alpha * votes @ members
+
+        scale = setting.backbone.text.logit_scale() if setting.backbone.text else 0  # Then the prompt is refused.
+        return on_embeddings(setting, fit, classify, prompt=self.prompt)

@@ -43,6 +43,8 @@ class Finetune(SinkOptions):
     lora: LoraConfig = field(default_factory=LoraConfig)
     coop: CoopConfig = field(default_factory=CoopConfig)
     maple: MapleConfig = field(default_factory=MapleConfig)
+    schedule: str = field(default="constant", kw_only=True)  # A subclass's own fields keep their places.
+    """`cosine` lowers every learning rate to 0 over the steps."""
 
     def __post_init__(self) -> None:
         names = sorted({name.strip() for name in self.adapters.split(",")})
@@ -54,6 +56,7 @@ class Finetune(SinkOptions):
             "CoOp and MaPLe would train the same words of the prompt. Leave one of them out of method.adapters.",
         )
         check_sink_name("method.sink", self.sink)
+        require_choice("method.schedule", self.schedule, ("constant", "cosine"))
         require(0 <= self.steps <= MAX_STEPS, f"method.steps must be from 0 to {MAX_STEPS}.")
         require(0 <= self.logit_scale < math.inf, "method.logit_scale must be above 0, or 0 for the paper's choice.")
         prompts.check_template(self.prompt)
@@ -94,6 +97,8 @@ class Finetune(SinkOptions):
         if vision.sink and vision.sink.init:
             optimizers["sink"] = optax.adam(vision.sink.learning_rate)
         optimizer = optax.partition(optimizers, {name: name for name in optimizers})
+        if self.schedule == "cosine":
+            optimizer = optax.chain(optimizer, optax.scale_by_schedule(optax.cosine_decay_schedule(1, self.steps or 1)))
         frozen = {"vision": backbone.load_weights(), "text": text_weights}
         return Tuner(self, setting, vision, text, optimizer, frozen, class_inputs)
 

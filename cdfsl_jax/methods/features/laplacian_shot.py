@@ -1,0 +1,50 @@
+"""LaplacianShot (Ziko et al., ICML 2020): near queries should get the same label.
+
+With rectified prototypes m, and W marking each query's nearest others, the soft labels are the fixed point of
+
+    y = softmax(-|query - m|^2 + smoothness * W y)
+"""
+
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+
+from cdfsl_jax import Method, Setting, Task, on_embeddings, unit
+from cdfsl_jax.adaptation.embeddings import Fitted, check_numbers, closeness, nearest, rectified_prototypes, repeat
+
+
+@dataclass(frozen=True)
+class LaplacianShot:
+    """Transductive. An image outside the queries goes to the nearest rectified prototype."""
+
+    smoothness: float = 0.7
+    neighbours: int = 2
+    """Besides the query itself."""
+    steps: int = 20
+    centre: bool = True
+    """Whether embeddings lose the support set's mean before they are scaled to length 1."""
+    keep_shift: bool = True
+    """Whether the queries stay shifted to the support set's mean when they are classified."""
+
+    def __post_init__(self) -> None:
+        check_numbers(self)
+
+    def build(self, setting: Setting) -> Method:
+        def fit(task: Task) -> Fitted:
+            origin = self.centre * task.support.mean(axis=0)
+            support, queries = unit(task.support - origin), unit(task.queries - origin)
+            shift = support.mean(axis=0) - queries.mean(axis=0)
+            prototypes = rectified_prototypes(support, task.labels, queries + shift, setting.way, temperature=1.0)
+            return {"origin": origin, "shift": self.keep_shift * shift, "prototypes": prototypes}
+
+        def classify(fitted: Fitted, embeddings: jax.Array) -> jax.Array:
+            return closeness(unit(embeddings - fitted["origin"]) + fitted["shift"], fitted["prototypes"])
+
+        def assign(fitted: Fitted, queries: jax.Array) -> jax.Array:
+            own, points = classify(fitted, queries), unit(queries - fitted["origin"])
+            others = jnp.fill_diagonal(points @ points.T, -jnp.inf, inplace=False)
+            links = self.smoothness * nearest(others, self.neighbours)
+            return repeat(lambda logits: own + links @ jax.nn.softmax(logits), own, self.steps)
+
+        return on_embeddings(setting, fit, classify, transductive=True, assign=assign)

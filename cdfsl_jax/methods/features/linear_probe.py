@@ -1,0 +1,48 @@
+"""Logistic regression on embeddings of length 1 (Tian et al., ECCV 2020).
+
+It minimises the support set's summed cross-entropy plus `ridge / 2 * |weights|^2`, by Nesterov's method. The weights are
+a mix of the examples, so a step needs only their inner products.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from cdfsl_jax import Method, Setting, Task, on_embeddings, unit
+from cdfsl_jax.adaptation.embeddings import Fitted, check_numbers, repeat
+from cdfsl_jax.core.errors import require
+
+
+@dataclass(frozen=True)
+class LinearProbe:
+    """Multinomial logistic regression, with a bias that is not penalised."""
+
+    ridge: float = 1.0
+    """1 / C of scikit-learn."""
+    steps: int = 200
+
+    def __post_init__(self) -> None:
+        check_numbers(self)
+        require(self.ridge >= 1e-6, "method.ridge must be 1e-6 or more.")
+
+    def build(self, setting: Setting) -> Method:
+        def fit(task: Task) -> Fitted:
+            # The bias absorbs the mean, and without it the two have separate bounds on their curvature.
+            origin, targets = unit(task.support).mean(axis=0), jax.nn.one_hot(task.labels, setting.way)
+            examples = unit(task.support) - origin
+            products = examples @ examples.T
+            curvature = jnp.linalg.norm(products) / 2 + self.ridge
+            momentum = 1 - 2 / (jnp.sqrt(curvature / self.ridge) + 1)
+
+            def update(history: Any) -> Any:
+                mix, bias = jax.tree.map(lambda now, before: now + momentum * (now - before), *history)
+                errors = jax.nn.softmax(products @ mix + bias) - targets
+                return (mix - (errors + self.ridge * mix) / curvature, bias - 2 * errors.mean(axis=0)), history[0]
+
+            start = jnp.zeros_like(targets), jnp.zeros(setting.way)
+            (mix, bias), _ = repeat(update, (start, start), self.steps)
+            return {"weights": examples.T @ mix, "bias": bias - origin @ examples.T @ mix}
+
+        return on_embeddings(setting, fit, lambda fitted, images: unit(images) @ fitted["weights"] + fitted["bias"])

@@ -1,0 +1,75 @@
+"""TransCLIP's few-shot form (Zanella, Gerin and Ben Ayed, NeurIPS 2024).
+
+A mixture of Gaussians with one diagonal covariance is fitted to the examples and the queries. A query's soft label is
+
+    z = softmax(text_weight * zero-shot logits + log-likelihoods / 50 + its neighbours' labels, weighted by cosine)
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from cdfsl_jax import Method, Setting, Task, class_means, cosines, on_embeddings, unit
+from cdfsl_jax.adaptation.embeddings import Fitted, check_numbers, nearest, repeat, zero_shot_scale
+from cdfsl_jax.adaptation.prompts import DEFAULT_TEMPLATE
+from cdfsl_jax.core.errors import require
+
+_TEMPERATURE, _LABEL_STEPS = 50, 5
+
+
+@dataclass(frozen=True)
+class TransClip:
+    """Transductive. An image outside the queries is classified without neighbours."""
+
+    text_weight: float = 0.5
+    support_weight: float = 0.02
+    """At 0.02, all examples together count as much as all queries."""
+    neighbours: int = 3
+    steps: int = 10
+    prompt: str = DEFAULT_TEMPLATE
+
+    def __post_init__(self) -> None:
+        check_numbers(self)
+        require(self.neighbours and self.support_weight, "method.neighbours and .support_weight must be above 0.")
+
+    def build(self, setting: Setting) -> Method:
+        scale = zero_shot_scale(setting)
+
+        def likelihoods(mixture: Fitted, points: jax.Array) -> jax.Array:
+            scaled = mixture["means"] / mixture["variances"]
+            return (points @ scaled.T - (scaled * mixture["means"]).sum(axis=1) / 2) / _TEMPERATURE
+
+        def fit(task: Task) -> Fitted:
+            queries, known = unit(task.queries), jax.nn.one_hot(task.labels, setting.way)
+            points, count = jnp.concatenate([queries, unit(task.support)]), len(queries)
+            others = jnp.fill_diagonal(points @ queries.T, -jnp.inf, inplace=False)
+            links = jnp.where(nearest(others, self.neighbours), jnp.maximum(others, 0), 0) / (2 * self.neighbours)
+            both_ways, zero_shot = links[:count] + links[:count].T, scale * cosines(queries, task.classes)
+            prior = self.text_weight * zero_shot + links[count:].T @ known
+
+            def relabel(mixture: Fitted, logits: jax.Array) -> Any:
+                own = prior + likelihoods(mixture, queries)
+                return mixture, repeat(lambda logits: own + both_ways @ jax.nn.softmax(logits), logits, _LABEL_STEPS)
+
+            def update(state: Any) -> Any:
+                example_weight = _TEMPERATURE * self.support_weight / len(known)
+                weights = jnp.concatenate([jax.nn.softmax(state[1]) / count, example_weight * known])
+                means = unit(weights.T @ points)
+                variances = jnp.einsum("nk,nkd->d", weights, (points[:, None] - means) ** 2) / weights.sum()
+                return relabel({"means": means, "variances": variances + 1e-12}, state[1])
+
+            means, width = unit(class_means(points[count:], task.labels, setting.way)), points.shape[1]
+            start = relabel({"means": means, "variances": jnp.ones(width) / width}, zero_shot)
+            mixture, logits = repeat(update, start, self.steps)
+            return mixture | {"texts": task.classes, "query_logits": logits}
+
+        def classify(fitted: Fitted, embeddings: jax.Array) -> jax.Array:
+            prior = self.text_weight * scale * cosines(embeddings, fitted["texts"])
+            return prior + likelihoods(fitted, unit(embeddings))
+
+        def assign(fitted: Fitted, queries: jax.Array) -> jax.Array:
+            return fitted["query_logits"]
+
+        return on_embeddings(setting, fit, classify, transductive=True, assign=assign, prompt=self.prompt)

@@ -1,0 +1,36 @@
+"""Every method on frozen features, on SigLIP2 at 224 px, at 1-shot and 5-shot. Each image is encoded once.
+
+    cdfsl launch local configs/sweeps/baselines.py --data=DATA          # the four sets of BSCD-FSL
+    cdfsl launch local configs/sweeps/baselines.py:seven --data=DATA    # and the folders Steel, Tiles and Sketch
+
+The fast recipe also reads the model's inner blocks, and a second model.
+"""
+
+from cdfsl_jax.config import Sweep, choose_preset
+
+BASELINES = {
+    "SimpleShot": "simpleshot",
+    "Linear probe": "linear_probe",
+    "Tip-Adapter": "tip_adapter",
+    "GDA": "gda",
+    "LP++": "lp_plus_plus",
+    "TIM": "tim",
+    "BD-CSPN": "bd_cspn",
+    "LaplacianShot": "laplacian_shot",
+    "PT-MAP": "pt_map",
+    "TransCLIP": "transclip",
+}
+
+
+def get_sweep(preset: str = "four"):
+    configs = {"Prototypes": "protonet.py", "Zero-shot": "zero_shot.py"}
+    configs |= {row: f"baselines.py:{name}" for row, name in BASELINES.items()}
+    configs |= {"Fast": "fast.py", "Fast with queries": "fast.py:transductive"}
+    further = ["Steel", "Tiles", "Sketch"] if choose_preset(preset, ("four", "seven")) == "seven" else []
+    return Sweep(
+        "configs/baselines.py",
+        {row: {"config": f"configs/{config}"} for row, config in configs.items()},
+        data=["cropdiseases", "eurosat", "isic", "chestx", *further],
+        settings={"model.image_size": 0, "episodes.count": 600, "episodes.skip_small_classes": True},
+        shots=(1, 5),
+    )
