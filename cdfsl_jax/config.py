@@ -1,6 +1,7 @@
 """Between config files, which are `ConfigDict`s, and the library's dataclasses."""
 
 import inspect
+import math
 import runpy
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -9,7 +10,7 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from cdfsl_jax.core.errors import InputError, first_line, require, require_choice
+from cdfsl_jax.core.errors import InputError, abridge, first_line, require, require_choice
 from cdfsl_jax.core.plugins import search_working_directory
 from cdfsl_jax.core.settings import from_settings
 from cdfsl_jax.engine.experiment import Experiment, default_experiment
@@ -18,6 +19,7 @@ from cdfsl_jax.training.settings import Pretraining
 
 __all__ = ["Sweep", "choose_preset", "defaults", "pretraining_defaults"]
 
+MAX_GRID = 1000
 _PACKAGE = Path(__file__).parent
 # A wheel holds the configs inside the package; a checkout has them beside it.
 SHIPPED_CONFIGS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
@@ -31,9 +33,12 @@ class Sweep:
         config: `FILE.py[:preset]`, a shipped config or one beside the sweep's file.
         rows: for each row's name, the config keys that it changes. The key `config` gives it another file.
         data: benchmarks' names, `digits`, `tfds:NAME`, or the names of your own folders of classes under `--data`.
-            As a mapping, it also gives each one config keys of its own.
+            A name that ends in `.npz` is a file of features there. As a mapping, it also gives each one config keys.
         settings: config keys for all rows.
         pretrain: the config of a pre-training whose models the rows use. A meta-learner gets one of its own.
+        shots: if given, every row runs at each of these numbers of shots.
+        grid: for a row's name, lists of values for some keys. Every combination runs on validation episodes, and only
+            the best one on test episodes.
     """
 
     config: str
@@ -41,6 +46,8 @@ class Sweep:
     data: Sequence[str] | Mapping[str, Mapping[str, Any]]
     settings: Mapping[str, Any] = field(default_factory=dict)
     pretrain: str = ""
+    shots: Sequence[int] = ()
+    grid: Mapping[str, Mapping[str, Sequence[Any]]] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         require(
@@ -48,6 +55,17 @@ class Sweep:
             'A sweep\'s rows map names to config keys, as in {"Baseline": {"method.sink": "none"}, "TIR": {}}.',
         )
         require(self.data and not isinstance(self.data, str), 'A sweep\'s data is a list of names, as in ["eurosat"].')
+        require(isinstance(self.shots, list | tuple | range), "A sweep's shots are a list, as in [1, 5].")
+        for row, lists in self.grid.items():
+            require(
+                row in self.rows
+                and isinstance(lists, Mapping)
+                and all(isinstance(values, list | tuple | range) and values for values in lists.values()),
+                f'A grid maps rows to lists of values, as in {{"TIM": {{"method.steps": [10, 100]}}}}. Check {row!r}.',
+            )
+            fixed = [key for key in lists if not key.startswith(("method.", "model.", "partner.", "data.view"))]
+            require(not fixed, f"A grid cannot vary {abridge(fixed)}: its settings must meet the same episodes.")
+            require(math.prod(map(len, lists.values())) <= MAX_GRID, f"The grid of {row} has over {MAX_GRID} settings.")
 
 
 def defaults(method: str, *, demo: bool = False) -> ConfigDict:

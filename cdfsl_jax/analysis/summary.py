@@ -18,13 +18,14 @@ def format_summary(experiment: Experiment, results: dict[str, Any], workdir: Pat
     devices = ", ".join(f"{count} x {kind}" for kind, count in Counter(results["devices"]).items())
     done = results["episodes"] if results["complete"] else f"INCOMPLETE: {results['episodes']} of {episodes.count}"
     balance = " on average" if episodes.dirichlet else ""
-    partner = results.get("partner")
+    partner, size = results.get("partner"), f" at {results['image_size']} px" if experiment.models() else ""
+    way = episodes.way or data["classes"]
     rows = {
         "Method": "; ".join([*parts, "transductive" if results["transductive"] else "inductive"]),
-        "Model": f"{experiment.model.name} at {results['image_size']} px, {results['dtype']} on {devices}",
+        "Model": f"{experiment.model.name}{size}, {results['dtype']} on {devices}",
         "Partner": partner and f"{experiment.partner.name} at {partner['image_size']} px",
         "Data": f"{experiment.data.name}: {data['classes']} classes, {data['images']:,} images",
-        "Episodes": f"{done} ({episodes.way}-way {episodes.shot}-shot, {episodes.query} queries a class{balance})",
+        "Episodes": f"{done} ({way}-way {episodes.shot}-shot, {episodes.query} queries a class{balance})",
         "Accuracy": format_accuracy(results["accuracy"], results["ci95"]),
         "At step 0": results["steps"] and format_accuracy(results["accuracy_step0"], results["ci95_step0"]),
         "Controls": f"\n{'':11}".join(_control_lines(results["controls"])),

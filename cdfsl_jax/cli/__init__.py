@@ -4,8 +4,10 @@
   fit         make a classifier from a folder of examples
   predict     label images with such a classifier
   check-data  inspect a data set before a run
+  embed       write a model's embeddings of a data set to a file
   analyze     measure attention sinks before and after fine-tuning
   launch      run a sweep locally, on Slurm or on a TPU VM
+  tune        run a sweep with a grid: choose on validation episodes, then test
   report      turn runs into a table of methods by data sets
 
 Add --help after a command for its options.
@@ -19,7 +21,7 @@ from cdfsl_jax.cli.arguments import HelpShown
 from cdfsl_jax.cli.process import exit_after
 from cdfsl_jax.core.errors import require_choice
 
-_COMMANDS = ("run", "fit", "predict", "check-data", "analyze", "launch", "report")
+_COMMANDS = ("run", "fit", "predict", "check-data", "embed", "analyze", "launch", "tune", "report")
 
 
 def dispatch(argv: Sequence[str]) -> None:

@@ -42,13 +42,15 @@ _MAX_SHARDS = 1000
 logger = logging.getLogger(__name__)
 
 
-def run(argv: Sequence[str]) -> None:
+def run(argv: Sequence[str], usage: str = __doc__, tunes: bool = False) -> None:
     keys = {word[2:].partition("=")[0] for word in argv if word.startswith(("--config.", "--pretrain."))}
     texts = dict.fromkeys(["data", "sbatch", "sbatch_report", "tpu", "gcloud", *keys], "")
     argv = [word.replace("-run", "_run", 1) if word.startswith(("--dry-run", "--nodry-run")) else word for word in argv]
     values, arguments, _ = read_arguments(
-        __doc__, argv, workdir="runs/sweeps", dry_run=False, shards=1, at_once=0, **texts
+        usage, argv, workdir="runs/sweeps", dry_run=False, shards=1, at_once=0, **texts
     )
+    if tunes and arguments and arguments[0] not in _OWN_FLAGS:
+        arguments.insert(0, "local")
     require(len(arguments) >= 2, "Say where and what, as in: cdfsl launch local configs/sweeps/tir_table5.py")
     require(1 <= values.shards <= _MAX_SHARDS, f"--shards must be from 1 to {_MAX_SHARDS}.")
     require(values.at_once >= 0, "--at_once must be 1 or more, or 0 for no limit.")
@@ -65,7 +67,10 @@ def run(argv: Sequence[str]) -> None:
     require(data.is_dir(), f"--data={values.data} is not a folder. Name the one that holds the data sets' folders.")
     require(workdir.is_dir() or not workdir.exists(), f"{workdir} is a file. Choose another --workdir.")
     request = Request(workdir, data if values.data else None, settings("config."), settings("pretrain."))
-    plan = plan_missing(plan_campaign(sweeps, request), values.shards)
+    campaign = plan_campaign(sweeps, request)
+    has_grid = any(job.tuning for job in campaign.jobs)
+    require(has_grid or not tunes, 'There is nothing to tune. Give the sweep a grid={"ROW": {"KEY": [VALUES]}}.')
+    plan = plan_missing(campaign, values.shards)
     launcher = _launcher(target, plan, values)
     logger.info("Left to run: %s.", counted(len(plan.tasks), "task", "tasks"))
     if values.dry_run:

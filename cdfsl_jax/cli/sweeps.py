@@ -2,8 +2,9 @@
 
 import logging
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,11 +12,14 @@ from absl.flags import FlagValues
 from flax import traverse_util
 
 from cdfsl_jax.analysis.report.grid import SUFFIX, Entry
+from cdfsl_jax.analysis.tuning import flags_of
 from cdfsl_jax.cli.arguments import override_config, unknown_flag
+from cdfsl_jax.cli.validation import with_validation
 from cdfsl_jax.config import Sweep, find_file, load_config, load_sweep, to_experiment, to_pretraining
 from cdfsl_jax.core.errors import InputError, abridge, require, require_choice
 from cdfsl_jax.data.benchmarks import BENCHMARKS
 from cdfsl_jax.data.locating import letters
+from cdfsl_jax.data.sources import FEATURES
 from cdfsl_jax.launching.plan import Campaign, Job
 from cdfsl_jax.methods import META_LEARNERS
 from cdfsl_jax.models.pretrained import DEFAULT_WORKDIR
@@ -60,20 +64,23 @@ def plan_campaign(sweep_files: list[str], request: Request) -> Campaign:
         require(manifest not in manifests, f"Two sweeps are called {path.stem}. Give each once, or rename one.")
         entries = manifests[manifest] = []
         pretrain = sweep.pretrain and _absolute(sweep.pretrain, path.parent)
-        for row in sweep.rows:
-            config = _absolute(sweep.rows[row].get("config", sweep.config), path.parent)
+        for row, own, grid in _rows(sweep):
+            config = _absolute(own.pop("config", sweep.config), path.parent)
             defaults = traverse_util.flatten_dict(load_config(config).to_dict(), sep=".")
             known_keys |= defaults.keys()
-            settings = _row_settings(sweep, row, defaults, request)
+            settings = _row_settings(sweep, row, own, defaults, request)
             if pretrain:
                 add(_pretraining_job(pretrain, (defaults | settings)["method.name"], request))
-            for data in sweep.data:
-                workdir = request.workdir / _folder_name(row) / _folder_name(data)
-                require(workdir not in (e.workdir for e in entries), f"{path} has {row} on {data} twice. Rename one.")
-                own = dict(sweep.data[data]) if isinstance(sweep.data, Mapping) else {}
-                located = {} if "data.name" in own else _data_settings(data, request.data)
-                add(_job(f"{row} in {path.name}", config, settings | located | own, workdir))
-                entries.append(Entry(row, data, workdir))
+            by_data = {data: settings | _data_keys(sweep, data, request) for data in sweep.data}
+            make, folder = partial(_job, f"{row} in {path.name}", config), request.workdir / _folder_name(row)
+            tests = {data: make(keys, folder / _folder_name(data)) for data, keys in by_data.items()}
+            for job in with_validation(tests, by_data, grid, make) if grid else tests.values():
+                add(job)
+            for data, job in tests.items():
+                require(
+                    job.workdir not in (e.workdir for e in entries), f"{path} has {row} on {data} twice. Rename one."
+                )
+                entries.append(Entry(row, data, job.workdir))
     for key in request.settings:
         require(key not in ("data.name", "data.root"), f"A sweep sets {key} itself. Give the parent folder as --data.")
         if key not in known_keys:
@@ -83,9 +90,24 @@ def plan_campaign(sweep_files: list[str], request: Request) -> Campaign:
     return Campaign(request.workdir, list(jobs.values()), manifests)
 
 
-def _row_settings(sweep: Sweep, row: str, defaults: dict[str, Any], request: Request) -> dict[str, Any]:
+def _rows(sweep: Sweep) -> Iterator[tuple[str, dict[str, Any], Mapping[str, Any]]]:
+    """Each one's name, its own keys and its grid."""
+    for shot in sweep.shots or [None]:
+        for row, own in sweep.rows.items():
+            require(not (sweep.shots and "episodes.shot" in own), f"{row} sets episodes.shot, and so do the shots.")
+            name, keys = (row, {}) if shot is None else (f"{row}, {shot}-shot", {"episodes.shot": shot})
+            yield name, {**own, **keys}, sweep.grid.get(row, {})
+
+
+def _data_keys(sweep: Sweep, data: str, request: Request) -> dict[str, Any]:
+    own = dict(sweep.data[data]) if isinstance(sweep.data, Mapping) else {}
+    return own if "data.name" in own else _data_settings(data, request.data) | own
+
+
+def _row_settings(
+    sweep: Sweep, row: str, own: dict[str, Any], defaults: dict[str, Any], request: Request
+) -> dict[str, Any]:
     """A row's own keys come before the user's flags, or its name would no longer be true."""
-    own = {key: value for key, value in sweep.rows[row].items() if key != "config"}
     if kept := own.keys() & request.settings.keys():
         logger.info("%s keeps its own %s.", row, abridge(sorted(kept)))
     settings = {**sweep.settings, **{key: value for key, value in request.settings.items() if key in defaults}, **own}
@@ -109,7 +131,7 @@ def _pretraining_job(config: str, method: str, request: Request) -> Job:
 
 def _job(name: str, config_name: str, settings: Mapping[str, Any], workdir: Path) -> Job:
     """Reads the flags as the job itself will, so that a mistake shows before anything is submitted."""
-    config, flags = load_config(config_name), [f"--config.{key}={value}" for key, value in settings.items()]
+    config, flags = load_config(config_name), flags_of(settings)
     try:
         override_config(config, FlagValues(), flags)
         description = to_pretraining(config) if "training" in config else to_experiment(config)
@@ -124,6 +146,8 @@ def _data_settings(name: str, parent: Path | None) -> dict[str, Any]:
     folders = sorted(filter(Path.is_dir, parent.iterdir())) if parent else []
     if name not in BENCHMARKS:
         require(parent, f"Add --data=DIR, the folder that holds {name}.")
+        if parent and name.lower().endswith(".npz"):
+            return {"data.name": FEATURES, "data.root": parent / name}
         require_choice("A sweep's data set", name, [*(folder.name for folder in folders), *BENCHMARKS])
         return {"data.name": "folder", "data.root": next(folder for folder in folders if folder.name == name)}
     spellings = (name, *_OTHER_FOLDER_NAMES.get(name, ()))

@@ -12,6 +12,7 @@ import numpy as np
 from PIL import Image
 
 from cdfsl_jax.core.cache import remembered, short_digest, stamp
+from cdfsl_jax.core.errors import InputError
 from cdfsl_jax.data.decoding import read_image
 from cdfsl_jax.data.scanning import file_name
 
@@ -33,6 +34,19 @@ class ImageFiles:
 
     def subset(self, indices: np.ndarray) -> "ImageFiles":
         return ImageFiles(self.root, [self.names[index] for index in indices])
+
+
+@dataclass(frozen=True, eq=False)
+class Embeddings:
+    """The `Dataset.load` of a data set that has a row of numbers in place of each image."""
+
+    vectors: np.ndarray
+
+    def __call__(self, index: int) -> Image.Image:
+        raise InputError("This needs pixels, and data.name=features has only embeddings. Use the images themselves.")
+
+    def subset(self, indices: np.ndarray) -> "Embeddings":
+        return Embeddings(self.vectors[indices])
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,6 +78,8 @@ class Dataset:
         """Changes whenever the image does. A file is not read for it."""
         if isinstance(self.load, ImageFiles) and (path := self.load.path(index)).is_file():
             return os.fsencode(stamp(path))
+        if isinstance(self.load, Embeddings):
+            return self.load.vectors[index].tobytes()
         image = self.load(index)
         return f"{image.size}".encode() + image.tobytes()
 
@@ -85,5 +101,5 @@ class Dataset:
             class_names=tuple(self.class_names[label] for label in kept),
             labels=np.repeat(np.arange(len(kept)), [len(self.members[label]) for label in kept]),
             ids=tuple(self.ids[image] for image in images),
-            load=load.subset(images) if isinstance(load, ImageFiles) else lambda index: load(int(images[index])),
+            load=load.subset(images) if isinstance(load, ImageFiles | Embeddings) else lambda i: load(int(images[i])),
         )

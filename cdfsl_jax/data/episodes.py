@@ -19,6 +19,7 @@ MAX_EPISODES = 10_000_000
 class EpisodeConfig:
     count: int = 400
     way: int = 5
+    """0 is all the classes of the data set."""
     shot: int = 5
     query: int = 15
     """Queries for each class; on average, if they are imbalanced."""
@@ -29,13 +30,17 @@ class EpisodeConfig:
 
     def __post_init__(self) -> None:
         require(1 <= self.count <= MAX_EPISODES, f"episodes.count must be from 1 to {MAX_EPISODES:,}.")
-        require(self.way >= 2, "episodes.way must be 2 or more.")
+        require(self.way >= 2 or self.way == 0, "episodes.way must be 2 or more, or 0 for all classes.")
         require(self.shot >= 1, "episodes.shot must be 1 or more.")
         require(self.query >= 1, "episodes.query must be 1 or more.")
         require(
             self.dirichlet == 0 or 0.05 <= self.dirichlet <= 1e6,
             "episodes.dirichlet must be 0 for balanced queries, or from 0.05 to 1e6; 2 is the usual choice.",
         )
+
+    def on(self, dataset: Dataset) -> "EpisodeConfig":
+        """With a number in the place of `way=0`."""
+        return replace(self, way=self.way or len(dataset.class_names))
 
 
 class Episode(NamedTuple):
@@ -69,11 +74,11 @@ def usable_classes(dataset: Dataset, config: EpisodeConfig) -> Dataset:
     small = [f"{name!r} has {size}" for name, size in zip(dataset.class_names, sizes, strict=True) if size < needed]
     need = f"Each class needs {needed} images ({config.shot} support + {config.query} query)"
     require(
-        len(sizes) >= config.way,
+        len(sizes) >= (config.way or 2),
         f"episodes.way is {config.way}, but the data has {counted(len(sizes), 'class', 'classes')} "
         f"({abridge(dataset.class_names)}). Lower episodes.way, or check that data.root is the right folder.",
     )
-    enough_remain = len(sizes) - len(small) >= config.way
+    enough_remain = len(sizes) - len(small) >= (config.way or 2)
     require(
         not small or (config.skip_small_classes and enough_remain),
         f"{need}, but {abridge(small)}. Add images, or lower episodes.shot or episodes.query"
@@ -84,7 +89,7 @@ def usable_classes(dataset: Dataset, config: EpisodeConfig) -> Dataset:
         warnings.append(f"{need}, so these are left out: {', '.join(small)}.")
         dataset = dataset.with_classes([label for label, size in enumerate(sizes) if size >= needed])
     room = min(map(len, dataset.members)) - config.shot
-    if config.dirichlet and room < config.way * config.query:
+    if config.dirichlet and room < config.on(dataset).way * config.query:
         warnings.append(f"The smallest class can give only {room} queries, which limits the imbalance.")
     return replace(dataset, warnings=tuple(warnings))
 

@@ -8,20 +8,22 @@ from cdfsl_jax.core.plugins import PLUGIN_EXAMPLE, import_plugin, is_plugin
 from cdfsl_jax.data.benchmarks import BENCHMARKS
 from cdfsl_jax.data.csv_table import list_csv, rename_classes
 from cdfsl_jax.data.dataset import Dataset
+from cdfsl_jax.data.features import read_features
 from cdfsl_jax.data.file_lists import list_json
 from cdfsl_jax.data.listing import SPLIT_NAMES, Request, list_class_folders
 from cdfsl_jax.data.packaged import load_digits, load_tfds
 from cdfsl_jax.data.views import VIEWS
 
 _READERS = {"folder": list_class_folders, "csv": list_csv, "json": list_json}
-_TFDS = "tfds:"
+_TFDS, FEATURES = "tfds:", "features"
 
 
 @dataclass(frozen=True)
 class DataConfig:
     name: str = "eurosat"
     root: str = ""
-    """The data set's folder. For `csv` and `json` lists it may be the file, if the images are under its folder."""
+    """The data set's folder. For `csv` and `json` lists it may be the file, if the images are under its folder.
+    For `features` it is the .npz file."""
     view: str = "resize"
     split: str = "auto"
     """`train`, `val` or `test`. `auto` is the test classes; for `tfds:NAME`, all images."""
@@ -36,14 +38,18 @@ class DataConfig:
             object.__setattr__(self, field, str(getattr(self, field)))  # Callers may pass a Path.
         if self.name.startswith(_TFDS) or is_plugin(self.name):
             return
-        require_choice("data.name", self.name, ["digits", *_READERS, *BENCHMARKS, "tfds:NAME", PLUGIN_EXAMPLE])
+        names = ["digits", *_READERS, FEATURES, *BENCHMARKS, "tfds:NAME", PLUGIN_EXAMPLE]
+        require_choice("data.name", self.name, names)
         require_choice("data.split", self.split, ["auto", *(name for names in SPLIT_NAMES.values() for name in names)])
         require(
             self.name != "digits" or not (self.root or self.table),
             "data.name is digits, which is built in and reads no files. "
             "For your own images, add --config.data.name=folder, or the data set's name.",
         )
-        require(self.name != "folder" or not self.table, "data.name=folder reads no table. Use csv or json.")
+        require(
+            self.name not in ("folder", FEATURES) or not self.table,
+            f"data.name={self.name} reads no table. Use csv or json.",
+        )
 
     def standard_split(self) -> str:
         return next((split for split, names in SPLIT_NAMES.items() if self.split in names), "test")
@@ -56,9 +62,9 @@ def load_dataset(config: DataConfig) -> Dataset:
 
 
 def _load_source(config: DataConfig) -> Dataset:
-    if config.name == "digits":
-        require(config.standard_split() == "test", "digits has no splits. Leave data.split out.")
-        return load_digits()
+    if config.name in ("digits", FEATURES):
+        require(config.standard_split() == "test", f"{config.name} has no splits. Leave data.split out.")
+        return load_digits() if config.name == "digits" else read_features(_existing_file("root", config.root))
     if config.name.startswith(_TFDS):
         data_dir = config.root and str(Path(config.root).expanduser())
         return load_tfds(config.name.removeprefix(_TFDS), data_dir, "all" if config.split == "auto" else config.split)

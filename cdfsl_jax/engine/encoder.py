@@ -16,6 +16,7 @@ from cdfsl_jax.adaptation.recipe import Setting
 from cdfsl_jax.core.cache import digest
 from cdfsl_jax.core.method import Method
 from cdfsl_jax.engine.batches import THREADS, in_lists, prefetch, stack_filled
+from cdfsl_jax.engine.embedded import StandIn, build_on_stand_in
 from cdfsl_jax.engine.experiment import Experiment
 from cdfsl_jax.engine.layout import Layout, plan_layout
 from cdfsl_jax.engine.programs import UNKEPT, Traces
@@ -38,7 +39,10 @@ def build_method(
     """For `count` episodes on classes of these names."""
     layout = plan_layout(experiment.execution, count, max(backbone.image_size for backbone in backbones))
     sizes = experiment.episodes.way, experiment.episodes.shot, layout.microbatch
-    method = experiment.method.build(Setting(backbones[0], names, *sizes, *backbones[1:]))
+    setting = Setting(backbones[0], names, *sizes, *backbones[1:])
+    if isinstance(setting.backbone, StandIn):
+        return BuiltMethod(build_on_stand_in(experiment.method, setting), layout, 1)
+    method = experiment.method.build(setting)
     traces = Traces.of(experiment.to_dict(), backbones, sizes, method.class_inputs)
     return BuiltMethod(method, layout, method.image_sizes or backbones[0].image_size, traces)
 

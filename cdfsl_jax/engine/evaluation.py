@@ -14,10 +14,11 @@ import numpy as np
 
 from cdfsl_jax.core.errors import InputError, require
 from cdfsl_jax.core.method import Method, Task
-from cdfsl_jax.data.dataset import Dataset
+from cdfsl_jax.data.dataset import Dataset, Embeddings
 from cdfsl_jax.data.episodes import Episode, EpisodeConfig, EpisodeImages, load_images, sample_episode
 from cdfsl_jax.data.views import AUGMENTED_VIEWS
 from cdfsl_jax.engine.batches import in_lists, one_ahead, prefetch_batches
+from cdfsl_jax.engine.embedded import EmbeddedFeatures
 from cdfsl_jax.engine.encoder import BuiltMethod, Encoder, rows_of
 from cdfsl_jax.engine.executor import EpisodeInput, Executor, Outcome
 from cdfsl_jax.engine.experiment import Experiment
@@ -37,14 +38,16 @@ class Evaluation:
 
     def __init__(self, experiment: Experiment, dataset: Dataset, built: BuiltMethod) -> None:
         self._experiment, self._dataset, self._built, method = experiment, dataset, built, built.method
-        self._cache: FeatureCache | None = None
+        self._cache: FeatureCache | EmbeddedFeatures | None = None
         self._table: PairTable | None = None
         self._light_bytes: int | None = None  # Of an image in a batch, if an episode needs no backbone.
         is_cached = method.cache and experiment.execution.cache and not method.augment
-        if is_cached and (encoder := Encoder(built)).bytes_an_image <= _MAX_CACHED_BYTES:
+        if isinstance(dataset.load, Embeddings):
+            self._cache = EmbeddedFeatures(method, dataset.load.vectors)
+        elif is_cached and (encoder := Encoder(built)).bytes_an_image <= _MAX_CACHED_BYTES:
             self._cache = FeatureCache(encoder, dataset, experiment.data.view, built.sides)
-            if not method.steps or _has_light_steps(method, encoder.shapes, experiment.episodes):
-                self._light_bytes = self._cache.bytes_an_image
+        if self._cache and (not method.steps or _has_light_steps(method, self._cache.shapes, experiment.episodes)):
+            self._light_bytes = self._cache.bytes_an_image
 
     def tabulate(self, numbers: Sequence[int], show_progress: bool) -> None:
         """Changes to the method's pairwise form, if it has one and these episodes are many enough."""

@@ -15,7 +15,7 @@ from cdfsl_jax.core.errors import require
 from cdfsl_jax.core.plugins import plugins_in
 from cdfsl_jax.core.settings import check_seed, deciding_settings, default_settings, from_settings, stored_settings
 from cdfsl_jax.data.episodes import EpisodeConfig
-from cdfsl_jax.data.sources import DataConfig
+from cdfsl_jax.data.sources import FEATURES, DataConfig
 from cdfsl_jax.methods import DEFAULT_RECIPE, find_recipe, recipe_name
 from cdfsl_jax.models.loading import MAX_IMAGE_SIZE, ModelConfig, fastest_dtype
 
@@ -64,6 +64,9 @@ class Experiment:
     def __post_init__(self) -> None:
         check_seed(self.seed)
         require(is_dataclass(self.method), "A method's recipe must be a dataclass, so that its options can be stored.")
+        if self.data.name == FEATURES:  # No model is loaded, so none may be recorded.
+            object.__setattr__(self, "model", ModelConfig("none", dtype="float32"))
+            object.__setattr__(self, "partner", PartnerConfig())
 
     @classmethod
     def from_dict(cls, settings: Mapping[str, Any]) -> "Experiment":
@@ -80,7 +83,9 @@ class Experiment:
         return settings
 
     def models(self) -> list[ModelConfig]:
-        """The model, and the partner if there is one."""
+        """The model, and the partner if there is one. A file of features has neither."""
+        if self.data.name == FEATURES:
+            return []
         return [self.model, *([replace(self.model, **asdict(self.partner))] if self.partner.name else [])]
 
 
@@ -106,5 +111,6 @@ def default_workdir(experiment: Experiment) -> Path:
     digest = hashlib.sha256(json.dumps(changed, sort_keys=True).encode()).hexdigest()[:8]
     sink = settings.get("method.sink", "none")
     method = settings["method.name"].rpartition(":")[2] if sink == "none" else sink
-    name = f"{method}-{experiment.data.name}-{experiment.episodes.way}way{experiment.episodes.shot}shot-{digest}"
+    way = experiment.episodes.way or "all"
+    name = f"{method}-{experiment.data.name}-{way}way{experiment.episodes.shot}shot-{digest}"
     return Path("runs") / re.sub(r"[^\w.-]+", "_", name)

@@ -18,6 +18,7 @@ from cdfsl_jax.data.dataset import Dataset
 from cdfsl_jax.data.episodes import Episode, EpisodeImages
 from cdfsl_jax.data.views import views_of
 from cdfsl_jax.engine.batches import Rows, progress_bar, stack_filled
+from cdfsl_jax.engine.embedded import EmbeddedFeatures
 from cdfsl_jax.engine.encoder import Encoder
 
 _MEMORY_BYTES = 1_000_000_000
@@ -33,7 +34,7 @@ class FeatureCache:
         self._encoder, self._dataset, self._view, self._sides = encoder, dataset, view, sides
         self._folder = cache.cache_folder() / cache.FEATURES / f"{view}-{encoder.fingerprint()[:32]}"
         self._leaves, self._structure = jax.tree.flatten(encoder.shapes)
-        self.bytes_an_image = encoder.bytes_an_image
+        self.shapes, self.bytes_an_image = encoder.shapes, encoder.bytes_an_image
         self._recent: OrderedDict[int, Any] = OrderedDict()
         self._path = functools.cache(self._path_of)
 
@@ -87,7 +88,12 @@ def images_worth_a_table(episodes: Iterable[Episode], count: int, available: int
 
 class PairTable:
     def __init__(
-        self, pairwise: Pairwise, class_inputs: Any, features: FeatureCache, images: np.ndarray, show_progress: bool
+        self,
+        pairwise: Pairwise,
+        class_inputs: Any,
+        features: FeatureCache | EmbeddedFeatures,
+        images: np.ndarray,
+        show_progress: bool,
     ) -> None:
         self._images, size = images, min(_BLOCK, len(images))
         blocks = [slice(first, first + size) for first in range(0, len(images), size)]

@@ -15,6 +15,7 @@ from cdfsl_jax.data.episodes import usable_classes
 from cdfsl_jax.data.sources import load_dataset
 from cdfsl_jax.engine.batches import progress_bar
 from cdfsl_jax.engine.checksums import Checksums
+from cdfsl_jax.engine.embedded import StandIn
 from cdfsl_jax.engine.encoder import build_method
 from cdfsl_jax.engine.evaluation import Evaluation
 from cdfsl_jax.engine.experiment import Experiment, default_workdir, with_dtype
@@ -55,7 +56,7 @@ def run(
 
     with experiment.model.precision():
         if remaining or not stored:
-            backbones = [load_backbone(model) for model in experiment.models()]
+            backbones = [load_backbone(model) for model in experiment.models()] or [StandIn()]
             logger.info("Loading %s ...", " and ".join(backbone.name for backbone in backbones))
             work = build_method(experiment, backbones, dataset.class_names, max(remaining, 1))
             inputs |= {"transductive": work.method.transductive, "steps": work.method.steps}
@@ -90,8 +91,8 @@ def run(
 def open_run(experiment: Experiment, path: Path) -> tuple[Experiment, Workdir, Dataset, Checksums, Any, Any]:
     """Refuses a directory that holds another run, by the cheapest checks first. Writes nothing.
 
-    With `model.positions=auto`, the experiment that comes back has the stored run's. The last two results are its
-    `config.json`, if any, and the `inputs` that are known without building the method.
+    In the experiment that comes back, `model.positions=auto` and `episodes.way=0` are settled. The last two results are
+    the stored `config.json`, if any, and the `inputs` that are known without building the method.
     """
     if experiment.model.positions == "auto" and (path.expanduser() / "config.json").is_file():
         positions = read_config(path.expanduser())["model"]["positions"]
@@ -101,6 +102,7 @@ def open_run(experiment: Experiment, path: Path) -> tuple[Experiment, Workdir, D
         for model in experiment.models():
             find_step(model.name)
     dataset = usable_classes(load_dataset(experiment.data), experiment.episodes)
+    experiment = replace(experiment, episodes=experiment.episodes.on(dataset))
     sizes = {"classes": len(dataset.class_names), "images": len(dataset.ids), "warnings": list(dataset.warnings)}
     inputs = stored.get("inputs", {}) | {"data": {"fingerprint": dataset.fingerprint(), **sizes}}
     if stored and any(stored.get(role) != directory.settings.get(role) for role in ("model", "partner")):

@@ -3,12 +3,15 @@
 import logging
 import shlex
 import sys
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 from huggingface_hub import constants
 
 from cdfsl_jax.analysis.report.grid import SUFFIX, Entry, write_manifest
+from cdfsl_jax.analysis.tuning import Tuning
 from cdfsl_jax.core.cache import cache_folder
 from cdfsl_jax.data.episodes import usable_classes
 from cdfsl_jax.data.sources import load_dataset
@@ -34,6 +37,9 @@ class Job:
     workdir: Path
     arguments: tuple[str, ...]
     """Of `cdfsl_jax.main`."""
+    tuning: Tuning | None = None
+    options: Sequence[Any] = ()
+    """For each of its candidates, the description that it would have."""
 
 
 @dataclass(frozen=True)
@@ -64,10 +70,11 @@ class Plan:
     pretraining: list[JobShard]
     after_pretraining: list[JobShard]
     independent: list[JobShard]
+    after_validation: list[JobShard] = field(default_factory=list)
 
     @property
     def tasks(self) -> list[JobShard]:
-        return [*self.pretraining, *self.independent, *self.after_pretraining]
+        return [*self.pretraining, *self.independent, *self.after_pretraining, *self.after_validation]
 
     @property
     def reports(self) -> list[Command]:
@@ -88,6 +95,13 @@ def plan_missing(campaign: Campaign, shards: int) -> Plan:
             plan.pretraining.extend(JobShard(job, Shard(index, count)) for index in models)
     for job in campaign.jobs:
         if isinstance(experiment := job.description, Experiment):
+            if tuning := job.tuning:  # Its validation jobs come before it in the campaign.
+                pending = {task.job.workdir for task in plan.tasks}
+                if any(pending.intersection(one.workdirs) for one in tuning.candidates):
+                    count = min(shards, experiment.episodes.count)
+                    plan.after_validation.extend(JobShard(job, Shard(index, shards)) for index in range(count))
+                    continue
+                experiment = job.options[[one.settings for one in tuning.candidates].index(tuning.choose()["chosen"])]
             waits = any(_is_made_by(plan.pretraining, model) for model in experiment.models())
             tasks = [JobShard(job, shard) for shard in _missing_shards(experiment, job.workdir, shards)]
             (plan.after_pretraining if waits else plan.independent).extend(tasks)
@@ -96,7 +110,7 @@ def plan_missing(campaign: Campaign, shards: int) -> Plan:
 
 def prepare(plan: Plan) -> None:
     """Checks every data set and fetches every model once, so that the jobs need no network. Writes the manifests."""
-    descriptions = [task.job.description for task in plan.tasks]
+    descriptions = [one for task in plan.tasks for one in task.job.options or [task.job.description]]
     sources = {(one.data, replace(one.episodes, count=1), isinstance(one, Pretraining)): None for one in descriptions}
     for data, episodes, is_source in sources:
         logger.info("Checking %s ...", data.root or data.name)
@@ -113,6 +127,9 @@ def prepare(plan: Plan) -> None:
             if backbone.text:
                 backbone.text.tokenize(["a photo"])
     plan.campaign.workdir.mkdir(parents=True, exist_ok=True)
+    for job in (task.job for task in plan.tasks):
+        if job.tuning:
+            job.tuning.write(job.workdir)
     for path, entries in plan.campaign.manifests.items():
         write_manifest(path, entries)
 

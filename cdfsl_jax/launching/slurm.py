@@ -82,6 +82,9 @@ class Slurm:
         waiting = self._arrays("runs_after_pretraining", self.plan.after_pretraining)
         earlier = [*pretraining, *self._arrays("runs", self.plan.independent)]
         earlier += [one._replace(needs="afterok", after=tuple(one.name for one in pretraining)) for one in waiting]
+        # A test whose validation failed refuses by itself, and the others go ahead.
+        tests, names = self._arrays("tests_after_validation", self.plan.after_validation), [one.name for one in earlier]
+        earlier += [one._replace(needs="afterany", after=tuple(names)) for one in tests]
         script = "\n".join([*_script_start(), *map(shlex.join, self.plan.reports), ""])
         options = [self._output("report-%j.log"), *self.report_options]
         return [*earlier, Submission("report", options, script, "afterany", tuple(one.name for one in earlier))]

@@ -66,6 +66,7 @@ class Pretraining:
 
     def __post_init__(self) -> None:
         check_seed(self.seed)
+        require(self.episodes.way, "A pre-training needs episodes.way to be 2 or more.")
         count, each = self.episodes.count, self.training.episodes_per_step
         require(
             count % each == 0, f"episodes.count ({count}) must be a multiple of training.episodes_per_step ({each})."

@@ -1,5 +1,6 @@
 """The numbers of a report: each run's accuracy, its paired difference and its paper's figure, and their averages."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -32,6 +33,8 @@ class Cell:
     paired_episodes: int | None = None
     refusal: str = ""
     """Why there is no gain, though both runs exist."""
+    is_best: bool = False
+    """The best of its group of rows, or not significantly worse than that."""
 
 
 @dataclass
@@ -45,6 +48,16 @@ class Row:
     def is_transductive(self) -> bool:
         return any(cell.run.inputs["transductive"] for cell in self.cells if cell.run)
 
+    @property
+    def seconds(self) -> float | None:
+        """An episode's, as the mean over the data sets."""
+        known = [cell.run.seconds for cell in self.cells if cell.run and cell.run.seconds is not None]
+        return sum(known) / len(known) if known else None
+
+    @property
+    def kind_of_episodes(self) -> tuple[Any, ...]:
+        return next((tuple(cell.run.settings[key] for key in _EPISODE_KEYS) for cell in self.cells if cell.run), ())
+
 
 class Report(NamedTuple):
     data_sets: list[str]
@@ -53,6 +66,14 @@ class Report(NamedTuple):
     @property
     def columns(self) -> list[str]:
         return [*self.data_sets, "Average"] if len(self.data_sets) > 1 else self.data_sets
+
+    @property
+    def groups(self) -> list[list[Row]]:
+        """Rows that compete: those on one kind of episodes, the inductive ones apart from the transductive ones."""
+        kinds = dict.fromkeys(row.kind_of_episodes for row in self.rows)
+        keys = [(row.kind_of_episodes, row.is_transductive) for row in self.rows]
+        wanted = [key for key in itertools.product(kinds, (False, True)) if key in keys]
+        return [[row for row, own in zip(self.rows, keys, strict=True) if own == key] for key in wanted]
 
 
 def build_report(grid: Grid, baseline: str | None = None) -> Report:
@@ -67,7 +88,33 @@ def build_report(grid: Grid, baseline: str | None = None) -> Report:
         for data, cell in zip(data_sets, cells, strict=True):
             cell.is_incomplete |= data in runs and not cell.run
         rows.append(Row(name, other, [*cells, _average(cells)] if len(cells) > 1 else cells))
-    return Report(data_sets, rows)
+    report = Report(data_sets, rows)
+    for group, column in itertools.product(report.groups, range(len(report.columns))):
+        _mark_best(group, column, [column] if column < len(data_sets) else range(len(data_sets)))
+    return report
+
+
+def _mark_best(group: list[Row], column: int, parts: Sequence[int]) -> None:
+    """`parts` are the data sets behind the column. Rows that cannot all be paired are not ranked."""
+    rows = [row for row in group if row.cells[column].accuracy and not row.cells[column].is_incomplete]
+    if len(rows) < 2:
+        return
+    best = max(rows, key=lambda row: (row.cells[column].accuracy or (0,))[0])
+    gains = [_mean([_gain(row.cells[part].run, best.cells[part].run)[0] for part in parts]) for row in rows]
+    if all(gains):
+        for row, gain in zip(rows, filter(None, gains), strict=True):
+            row.cells[column].is_best = gain.mean + (gain.ci95 or 0) >= 0
+
+
+def _gain(run: Run | None, baseline: Run | None) -> tuple[Estimate | None, int | None, str]:
+    """The paired difference and its number of episodes, or why there is none."""
+    if not (run and baseline):
+        return None, None, ""
+    try:
+        gain, ci95, episodes = pair(run.scores, baseline.scores)
+    except InputError as error:
+        return None, None, str(error)
+    return Estimate(gain, ci95), episodes, ""
 
 
 def _own_baseline(name: str, settings: dict[str, dict[str, Any]]) -> str:
@@ -93,12 +140,7 @@ def _cell(run: Run | None, baseline: Run | None) -> Cell:
     if published := find_published(run):
         cell.reported, cell.source = Estimate(published.accuracy, published.ci95), published.source
         cell.differences = [difference for difference in cell.differences if difference["key"] not in published.keys]
-    if baseline:
-        try:
-            gain, ci95, cell.paired_episodes = pair(run.scores, baseline.scores)
-            cell.gain = Estimate(gain, ci95)
-        except InputError as error:
-            cell.refusal = str(error)
+    cell.gain, cell.paired_episodes, cell.refusal = _gain(run, baseline)
     return cell
 
 

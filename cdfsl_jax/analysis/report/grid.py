@@ -19,6 +19,8 @@ _DATA_KEYS = ("data.name", "data.root", "data.table", "data.class_names", "data.
 _LEVELS = 4
 FORMAT = 1
 SUFFIX = ".sweep.json"
+VALIDATION_FOLDER = "validation.runs"
+_TITLES = ("EuroSAT", "CropDiseases", "ISIC", "ChestX", "Places", "Plantae", "Cars", "CUB", "miniImageNet", "Digits")
 
 
 class Entry(NamedTuple):
@@ -50,6 +52,12 @@ def read_grid(paths: Sequence[Path]) -> Grid:
     return grid
 
 
+def title_of(data: str) -> str:
+    """A data set's name as papers write it."""
+    name, space, rest = data.partition(" ")
+    return next((title + space + rest for title in _TITLES if title.lower() == name), data.removesuffix(".npz"))
+
+
 def method_settings(run: Run) -> dict[str, Any]:
     return {key: value for key, value in run.settings.items() if key not in _DATA_KEYS}
 
@@ -63,7 +71,8 @@ def _find(path: Path, levels: int) -> Iterator[Entry | Path]:
             yield path
     elif path.is_dir() and levels and os.access(path, os.R_OK):
         for child in sorted(path.iterdir()):
-            yield from _find(child, levels - 1)
+            if child.name != VALIDATION_FOLDER:
+                yield from _find(child, levels - 1)
 
 
 def _describe(runs: list[Run]) -> Iterator[Entry]:
@@ -88,7 +97,10 @@ def _data_names(runs: list[Run]) -> list[str]:
     for run in runs:
         name, root = run.settings["data.name"], run.settings["data.root"]
         names.append(
-            (Path(root).name if name in ("folder", "csv", "json") else name, run.inputs["data"]["fingerprint"])
+            (
+                Path(root).name if name in ("folder", "csv", "json", "features") else name,
+                run.inputs["data"]["fingerprint"],
+            )
         )
     copies = {name: list(dict.fromkeys(mark for other, mark in names if other == name)) for name, _ in names}
     return [f"{name} (copy {copies[name].index(mark) + 1})" if copies[name][1:] else name for name, mark in names]

@@ -11,6 +11,7 @@ from typing import Any
 
 from cdfsl_jax.analysis.plotting import figure_into
 from cdfsl_jax.analysis.report.cells import Cell, Report
+from cdfsl_jax.analysis.report.grid import title_of
 from cdfsl_jax.analysis.report.runs import CURVES, Run
 from cdfsl_jax.analysis.report.tables import Line, Table, label_of, marks_of, printable, tables_of
 
@@ -33,7 +34,7 @@ def as_html(report: Report) -> str:
     for row in report.rows:
         for data, cell in zip(report.data_sets, row.cells, strict=False):
             if cell.run:
-                summary = _tag("summary", f"{label_of(row)} on {data} {marks_of(cell)}")
+                summary = _tag("summary", f"{label_of(row)} on {title_of(data)} {marks_of(cell)}")
                 parts += ["<details>", summary, *_details(cell, cell.run), "</details>"]
     return "\n".join([*parts, "</html>\n"])
 
@@ -74,8 +75,9 @@ def _confusion(counts: Counter[tuple[str, str]]) -> Iterator[str]:
 
 def _table(table: Table) -> str:
     def row(line: Line) -> str:
-        start = '<tr class="reported">' if line.is_reported else "<tr>"
-        return f"{start}{_tag('th', line.label)}{''.join(_tag('td', cell) for cell in line.cells)}</tr>"
+        start = '<tr class="reported">' if line.is_reported else '<tr class="group">' if line.starts_group else "<tr>"
+        cells = (_tag("td", cell, ' class="best"' * (place in line.bold)) for place, cell in enumerate(line.cells, 1))
+        return f"{start}{_tag('th', line.label)}{''.join(cells)}</tr>"
 
     header = "".join(_tag("th", text) for text in (table.header.label, *table.header.cells))
     return _scrolling(header, map(row, table.lines))
@@ -106,7 +108,7 @@ def draw_accuracies(report: Report) -> bytes:
     with figure_into(svg, 3.5 + 2 * across, lines * (0.3 * len(labels) + 0.9) + 0.4, "svg") as figure:
         handles: dict[str, Any] = {}
         for column, data in enumerate(report.data_sets):
-            axes = figure.add_subplot(lines, across, column + 1, title=_short(data), xlabel="Accuracy, %")
+            axes = figure.add_subplot(lines, across, column + 1, title=_short(title_of(data)), xlabel="Accuracy, %")
             for place, cell in enumerate(row.cells[column] for row in report.rows):
                 if cell.accuracy:
                     mean, ci95 = cell.accuracy
@@ -138,7 +140,7 @@ def draw_curves(report: Report, name: str) -> bytes | None:
     with figure_into(svg, max(2.8 * across, 7), 2.6 * lines + 0.11 * len(shown) + 0.3, "svg") as figure:
         handles: dict[int, Any] = {}
         for column, (data, curves) in enumerate(panels.items()):
-            axes = figure.add_subplot(lines, across, column + 1, title=_short(data), xlabel="Step")
+            axes = figure.add_subplot(lines, across, column + 1, title=_short(title_of(data)), xlabel="Step")
             axes.set_ylabel(CURVES[name] if column % across == 0 else "")
             axes.locator_params("x", integer=True, nbins=6)
             for place, curve in curves:

@@ -12,6 +12,7 @@ import numpy as np
 
 from cdfsl_jax.adaptation.interventions.tir import TirConfig
 from cdfsl_jax.analysis.comparison import Score
+from cdfsl_jax.analysis.tuning import describe_choice
 from cdfsl_jax.core.errors import InputError, first_line
 from cdfsl_jax.data.locating import letters
 from cdfsl_jax.engine.workdir import read_config, read_episodes, settings_in
@@ -32,6 +33,10 @@ class Run:
     """Means over the episodes, by step."""
     confusion: Counter[tuple[str, str]]
     """Queries by their true and their predicted class."""
+    seconds: float | None = None
+    """Of the median episode."""
+    choice: str = ""
+    """What tuning chose, and on what."""
 
     @property
     def is_complete(self) -> bool:
@@ -43,6 +48,7 @@ def read_run(directory: Path) -> Run:
     config = read_config(directory)
     scores: dict[int, Score] = {}
     totals: dict[str, Any] = {}
+    seconds = []
     confusion: Counter[tuple[str, str]] = Counter()
     try:
         inputs, count = config["inputs"], config["episodes"]["count"]
@@ -51,6 +57,7 @@ def read_run(directory: Path) -> Run:
                 continue
             scores[record["episode"]] = Score.of(record, inputs["data"]["fingerprint"])
             totals |= {name: totals.get(name, 0) + np.array(record[name]) for name in CURVES if record.get(name)}
+            seconds.append(record["seconds"])
             names, predictions = record["classes"], (row.index(max(row)) for row in record["probabilities"])
             confusion.update((names[a], names[b]) for a, b in zip(record["labels"], predictions, strict=True))
     except InputError:
@@ -58,7 +65,10 @@ def read_run(directory: Path) -> Run:
     except (LookupError, TypeError, ValueError) as error:
         raise InputError(f"The run in {directory} is damaged ({first_line(error)}). Leave it out.") from error
     curves = {name: total / len(scores) for name, total in totals.items()}
-    return Run(directory, settings_in(config), inputs, count, scores, curves, confusion)
+    median = float(np.median(seconds)) if seconds else None
+    return Run(
+        directory, settings_in(config), inputs, count, scores, curves, confusion, median, describe_choice(directory)
+    )
 
 
 class Published(NamedTuple):

@@ -3,10 +3,11 @@
 import csv
 import io
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import NamedTuple
 
 from cdfsl_jax.analysis.report.cells import Cell, Estimate, Report, Row
+from cdfsl_jax.analysis.report.grid import title_of
 from cdfsl_jax.core.errors import abridge
 from cdfsl_jax.core.files import as_text
 
@@ -24,9 +25,19 @@ _LATEX = {letter: f"\\{letter}" for letter in "&%$#_{}"} | {
     "±": r"$\pm$",
     "†": r"$^\dagger$",
 }
+_LATEX_START = r"""% Compiles by itself, and also works under \input in a document.
+\expandafter\ifx\csname @onlypreamble\expandafter\endcsname\csname @notprerr\endcsname
+\def\cdfslstart{}\def\cdfslend{}
+\else
+\def\cdfslstart{\documentclass{article}\usepackage[a4paper,landscape,margin=1cm]{geometry}
+\IfFileExists{booktabs.sty}{\usepackage{booktabs}}{}\pagestyle{empty}\begin{document}}\def\cdfslend{\end{document}}
+\fi
+\cdfslstart
+\providecommand{\toprule}{\hline}\providecommand{\midrule}{\hline}\providecommand{\bottomrule}{\hline}"""
 _CSV_COLUMNS = (
     "method,data,accuracy,ci95,episodes,complete,transductive,differs_in,"
-    "reported,reported_ci95,reported_in,baseline,difference,difference_ci95,paired_episodes,workdir"
+    "reported,reported_ci95,reported_in,baseline,difference,difference_ci95,paired_episodes,workdir,"
+    "best,seconds,chosen"
 )
 
 
@@ -34,6 +45,9 @@ class Line(NamedTuple):
     label: str
     cells: list[str]
     is_reported: bool = False
+    bold: Collection[int] = ()
+    """Places among the label and the cells."""
+    starts_group: bool = False
 
 
 class Table(NamedTuple):
@@ -44,9 +58,12 @@ class Table(NamedTuple):
 
 
 def tables_of(report: Report) -> list[Table]:
-    lines = [line for row in report.rows for line in _accuracy_lines(row)]
-    tables = [Table("Accuracy in %, with 95% intervals", Line("Method", report.columns), lines, list(_notes(report)))]
-    if paired := [row for row in report.rows if any(cell.gain or cell.refusal for cell in row.cells)]:
+    starts, rows = [group[0] for group in report.groups[1:]], [row for group in report.groups for row in group]
+    lines = [line for row in rows for line in _accuracy_lines(row, any(row is start for start in starts))]
+    columns = list(map(title_of, report.columns))
+    header = Line("Method", [*columns, "Time an episode"])
+    tables = [Table("Accuracy in %, with 95% intervals", header, lines, list(_notes(report)))]
+    if paired := [row for row in rows if any(cell.gain or cell.refusal for cell in row.cells)]:
         lines = [Line(f"{row.name} minus {row.baseline}", list(map(_gain, row.cells))) for row in paired]
         notes = [
             f"{row.name} is not paired with {row.baseline}: the runs {reason}."
@@ -54,7 +71,7 @@ def tables_of(report: Report) -> list[Table]:
             for reason in dict.fromkeys(cell.refusal for cell in row.cells if cell.refusal)
         ]
         title = "Paired differences in points, with Student's 95% intervals over the episodes that both have finished"
-        tables.append(Table(title, Line("Pair", report.columns), lines, notes))
+        tables.append(Table(title, Line("Pair", columns), lines, notes))
     return tables
 
 
@@ -71,10 +88,18 @@ def printable(text: str) -> str:
     return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
 
 
-def _accuracy_lines(row: Row) -> Iterator[Line]:
-    yield Line(label_of(row), [_text(c.accuracy) + (marks_of(c) if c.accuracy else "") for c in row.cells])
+def _accuracy_lines(row: Row, starts_group: bool) -> Iterator[Line]:
+    cells = [_text(cell.accuracy) + (marks_of(cell) if cell.accuracy else "") for cell in row.cells]
+    bold = [place for place, cell in enumerate(row.cells, 1) if cell.is_best]
+    yield Line(label_of(row), [*cells, _duration(row.seconds)], False, bold, starts_group)
     if sources := dict.fromkeys(cell.source for cell in row.cells if cell.reported):
-        yield Line(f"reported in {' and '.join(sources)}", [_text(cell.reported) for cell in row.cells], True)
+        yield Line(f"reported in {' and '.join(sources)}", [*(_text(c.reported) for c in row.cells), ABSENT], True)
+
+
+def _duration(seconds: float | None) -> str:
+    if seconds is None:
+        return ABSENT
+    return f"{seconds:.1f} s" if seconds >= 1 else f"{1000 * seconds:.3g} ms"
 
 
 def _gain(cell: Cell) -> str:
@@ -92,7 +117,7 @@ def _text(estimate: Estimate | None, sign: str = "") -> str:
 def _notes(report: Report) -> Iterator[str]:
     rows_by_keys: dict[str, list[str]] = {}
     for row in report.rows:
-        by_data = list(zip(report.data_sets, row.cells, strict=False))
+        by_data = list(zip(map(title_of, report.data_sets), row.cells, strict=False))
         lacking = [
             f"{data} has {len(cell.run.scores)} of {cell.run.requested} episodes"
             if cell.run
@@ -102,11 +127,18 @@ def _notes(report: Report) -> Iterator[str]:
         ]
         if lacking:
             yield f"{INCOMPLETE} {row.name} is incomplete: {', '.join(lacking)}."
+        yield from (f"{row.name} on {data}: {c.run.choice}." for data, c in by_data if c.run and c.run.choice)
         if keys := sorted({difference["key"] for cell in row.cells for difference in cell.differences}):
             rows_by_keys.setdefault(abridge(keys, 12), []).append(row.name)
     for differing, names in rows_by_keys.items():
         which = "every row" if len(names) == len(report.rows) > 1 else "; ".join(names)
         yield f"{DIFFERS} Not the paper's protocol or data, for {which}: {differing}."
+    if any(cell.is_best for row in report.rows for cell in row.cells):
+        yield (
+            "Bold, or ! in a terminal: the best of a group of rows, and those that a paired t-test at 5% cannot tell "
+            "from it. A group has one kind of episodes, and is inductive or transductive."
+        )
+    yield "The time is the median episode's, as run. It leaves out the encoding of images that were in the cache."
     if any(row.is_transductive for row in report.rows):
         yield "A transductive method also learns from the unlabelled queries."
     if any(cell.reported for row in report.rows for cell in row.cells):
@@ -115,9 +147,13 @@ def _notes(report: Report) -> Iterator[str]:
 
 def as_terminal(report: Report) -> str:
     def table_text(table: Table) -> str:
-        rows = [_texts(line, indent="  ") for line in (table.header, *table.lines)]
+        everything = table.header, *table.lines
+        rows = [_styled(line, str, "{} !", "{}", indent="  ") for line in everything]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+        lines = [
+            "\n" * line.starts_group + "  ".join(map(str.ljust, row, widths)).rstrip()
+            for line, row in zip(everything, rows, strict=True)
+        ]
         return "\n".join([table.title, "", *lines, *[""] * bool(table.notes), *map(printable, table.notes)])
 
     return "\n\n".join(map(table_text, tables_of(report))) + "\n"
@@ -128,7 +164,8 @@ def as_markdown(report: Report) -> str:
         return re.sub(r"[\\`*_\[\]<>|&~$#!:]", r"\\\g<0>", text)
 
     def row(line: Line) -> str:
-        return "| " + " | ".join(f"*{escaped(t)}*" if line.is_reported else escaped(t) for t in _texts(line)) + " |"
+        gap = "| " * (len(line.cells) + 1) + "|\n"
+        return gap * line.starts_group + "| " + " | ".join(_styled(line, escaped, "**{}**", "*{}*")) + " |"
 
     blocks = []
     for table in tables_of(report):
@@ -142,16 +179,17 @@ def as_latex(report: Report) -> str:
         return text.translate(str.maketrans(_LATEX))
 
     def row(line: Line) -> str:
-        texts = [rf"\textit{{{escaped(text)}}}" if line.is_reported else escaped(text) for text in _texts(line)]
-        return r"\quad " * line.is_reported + " & ".join(texts) + r" \\"
+        texts = _styled(line, escaped, r"\textbf{{{}}}", r"\textit{{{}}}")
+        return "\\midrule\n" * line.starts_group + r"\quad " * line.is_reported + " & ".join(texts) + r" \\"
 
-    lines = [r"% Needs \usepackage{booktabs}."]
+    lines = [_LATEX_START]
     for table in tables_of(report):
         caption = escaped(printable(" ".join([f"{table.title}.", *table.notes])))
-        lines += [r"\begin{table}", r"\centering\small", rf"\caption{{{caption}}}"]
+        lines += [r"\begin{table}", r"\centering\footnotesize\setlength{\tabcolsep}{4pt}"]
+        lines += [rf"\caption{{{caption}}}"]
         lines += [rf"\begin{{tabular}}{{l{'c' * len(table.header.cells)}}}", r"\toprule", row(table.header)]
         lines += [r"\midrule", *map(row, table.lines), r"\bottomrule", r"\end{tabular}", r"\end{table}"]
-    return "\n".join(lines) + "\n"
+    return "\n".join([*lines, r"\cdfslend", ""])
 
 
 def as_csv(report: Report) -> str:
@@ -166,7 +204,9 @@ def as_csv(report: Report) -> str:
             values += [bool(cell.accuracy) and not cell.is_incomplete, row.is_transductive, keys]
             values += [*(cell.reported or nothing), cell.reported and cell.source]
             values += [cell.gain and row.baseline, *(cell.gain or nothing), cell.paired_episodes]
-            writer.writerow(map(_csv_value, [*values, cell.run and str(cell.run.directory)]))
+            values += [cell.run and str(cell.run.directory), cell.is_best]
+            values += [cell.run.seconds, cell.run.choice] if cell.run else nothing
+            writer.writerow(map(_csv_value, values))
     return text.getvalue()
 
 
@@ -176,5 +216,6 @@ def _csv_value(value: object) -> object:
     return round(value, 4) if isinstance(value, float) else value
 
 
-def _texts(line: Line, indent: str = "") -> list[str]:
-    return [printable(text) for text in (indent * line.is_reported + line.label, *line.cells)]
+def _styled(line: Line, escape: Callable[[str], str], bold: str, reported: str, indent: str = "") -> list[str]:
+    texts = enumerate(escape(printable(text)) for text in (indent * line.is_reported + line.label, *line.cells))
+    return [(reported if line.is_reported else bold if i in line.bold else "{}").format(text) for i, text in texts]

@@ -25,7 +25,9 @@ def describe(backbone: Backbone, weights: Any, images: jax.Array, names: tuple[s
     the patches, and `summary` is the class token. `covariance` is the square root of the patches' covariance matrix.
     `mean` is kept whole, block after block, so that single blocks can be read from it. Other long ones are sketched.
     """
-    turned = [images, jnp.rot90(images, 1, (1, 2)), images[:, :, ::-1], jnp.rot90(images, 2, (1, 2))][:views]
+    turned = [images]
+    if views > 1:
+        turned += [jnp.rot90(images, 1, (1, 2)), images[:, :, ::-1], jnp.rot90(images, 2, (1, 2))][: views - 1]
     if not backbone.has_tokens:
         return {"output": sum(backbone.features(weights, view) for view in turned) / views}
     vit = backbone.vit

@@ -1,7 +1,7 @@
 """Logistic regression on embeddings of length 1 (Tian et al., ECCV 2020).
 
-It minimises the support set's summed cross-entropy plus `ridge / 2 * |weights|^2`, by Nesterov's method. The weights are
-a mix of the examples, so a step needs only their inner products.
+It minimises the support set's summed cross-entropy plus `ridge / 2 * |weights|^2`, by Nesterov's method. The weights
+are a mix of the examples, so a step needs only their inner products.
 """
 
 from dataclasses import dataclass

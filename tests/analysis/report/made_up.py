@@ -25,6 +25,6 @@ def write_run(folder, correct, config="tir.py:paper", classes=CLASSES, settings=
         record = {"episode": number, "accuracy": 100 * right / QUERIES, "classes": classes, "labels": labels.tolist()}
         record |= {"support": [f"{episodes}_{number}.png"], "query": [f"{i}.png" for i in range(QUERIES)]}
         record |= {"probabilities": np.eye(len(classes))[predictions].tolist(), "losses": [1.6, 0.8, number / 10]}
-        lines.append(json.dumps(record) + "\n")
+        lines.append(json.dumps(record | {"seconds": 0.25 if number else 9}) + "\n")
     (folder / "episodes.jsonl").write_text("".join(lines))
     return folder

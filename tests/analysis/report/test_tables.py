@@ -82,7 +82,7 @@ def test_an_incomplete_run_is_marked_and_paired_on_what_it_has(runs, cells, caps
     *_, eurosat, isic, average = cells(runs)
     assert [cell["complete"] for cell in (eurosat, isic, average)] == ["True", "False", "False"]
     assert numbers(isic, "accuracy", "paired_episodes") == [5 * np.mean(RIGHT[3][:7]), 7]
-    assert "* finetune, sink=tir is incomplete: isic has 7 of 12 episodes" in capsys.readouterr().out
+    assert "* finetune, sink=tir is incomplete: ISIC has 7 of 12 episodes" in capsys.readouterr().out
 
 
 def test_a_row_that_lacks_a_data_set_has_no_average(runs, cells):

@@ -1,0 +1,64 @@
+"""Turns a row with a grid into validation jobs, and into test jobs that wait for the choice."""
+
+import hashlib
+import itertools
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from cdfsl_jax.analysis.report.grid import VALIDATION_FOLDER, title_of
+from cdfsl_jax.analysis.tuning import Candidate, Tuning, flags_of
+from cdfsl_jax.core.errors import InputError, require
+from cdfsl_jax.data.benchmarks import BENCHMARKS
+from cdfsl_jax.data.sources import DataConfig, load_dataset
+from cdfsl_jax.launching.plan import Job
+
+Keys = dict[str, Any]
+
+
+def with_validation(
+    tests: dict[str, Job], keys: dict[str, Keys], grid: Mapping[str, Any], make: Callable[[Keys, Path], Job]
+) -> Iterator[Job]:
+    """`tests` and their `keys` are by data set. `make` gives the job of some keys in a work directory."""
+    options = [dict(zip(grid, values, strict=True)) for values in itertools.product(*grid.values())]
+    sources = {data: job.description.data for data, job in tests.items()}
+    has_own = {data: _has_validation_classes(source) for data, source in sources.items()}
+
+    def validation(data: str, option: Keys) -> Job:
+        """On other episodes than any test, even where the images are another column's."""
+        test, mark = tests[data], hashlib.sha256(repr(sorted(flags_of(option))).encode()).hexdigest()[:8]
+        own = {"seed": (test.description.seed + 1) % 2**32} | ({"data.split": "val"} if has_own[data] else {})
+        return make(keys[data] | option | own, test.workdir.parent / VALIDATION_FOLDER / mark / test.workdir.name)
+
+    for data, test in tests.items():
+        used = [data] if has_own[data] else [one for one in tests if _origin(sources[one]) != _origin(sources[data])]
+        require(used, f"{data} has no validation classes, so it is tuned on the sweep's other data sets. Add one.")
+        jobs = [[validation(one, option) for one in used] for option in options]
+        counts = {job.description.episodes.count for job in jobs[0]}
+        require(len(counts) == 1, "Data sets that validate for each other need the same episodes.count.")
+        names = [f"{title_of(one)}'s validation classes" if has_own[one] else title_of(one) for one in used]
+        candidates = [
+            Candidate(option, [job.workdir for job in own]) for option, own in zip(options, jobs, strict=True)
+        ]
+        yield from itertools.chain(*jobs)
+        yield replace(
+            test,
+            arguments=(*test.arguments, "--tuned"),
+            tuning=Tuning("each of " * (len(used) > 1) + ", ".join(names), counts.pop(), candidates),
+            options=[make(keys[data] | option, test.workdir).description for option in options],
+        )
+
+
+def _origin(data: DataConfig) -> tuple[str, str]:
+    """Equal for two columns of the same images."""
+    return (data.name, "") if data.name in BENCHMARKS or not data.root else ("", str(Path(data.root).resolve()))
+
+
+def _has_validation_classes(data: DataConfig) -> bool:
+    if benchmark := BENCHMARKS.get(data.name):
+        return "val" in benchmark.sizes and data.standard_split() != "val"
+    with suppress(InputError):  # Most have no such split.
+        return set(load_dataset(replace(data, split="val")).class_names).isdisjoint(load_dataset(data).class_names)
+    return False
