@@ -71,8 +71,8 @@ def run_tiny(models, colours, tmp_path, capsys, monkeypatch):
 
 def test_all_sweeps_build_and_can_share_a_work_directory(plan):
     campaign = plan(*SWEEPS)
-    assert [len(entries) for entries in campaign.manifests.values()] == [56, 64, 32, 32, 24, 44]
-    assert len(campaign.jobs) == 7 + 252 - 8 - 8
+    assert [len(entries) for entries in campaign.manifests.values()] == [56, 64, 112, 32, 32, 24, 44]
+    assert len(campaign.jobs) == 7 + 364 - 8 - 8
 
 
 @pytest.mark.slow
@@ -83,8 +83,9 @@ def test_every_preset_runs(run_tiny, config):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("sweep", SWEEPS)
+@pytest.mark.parametrize("sweep", [name for name in SWEEPS if name != "baselines.py"])
 def test_every_row_of_a_sweep_runs(plan, run_tiny, sweep):
+    """Those of baselines.py are presets."""
     jobs = [job for job in plan(sweep).jobs if job.workdir.name == "eurosat"]
     assert len(jobs) > 1
     assert all(run_tiny(job.arguments) for job in jobs)

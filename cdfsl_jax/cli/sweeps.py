@@ -92,10 +92,10 @@ def plan_campaign(sweep_files: list[str], request: Request) -> Campaign:
 
 def _rows(sweep: Sweep) -> Iterator[tuple[str, dict[str, Any], Mapping[str, Any]]]:
     """Each one's name, its own keys and its grid."""
-    for shot in sweep.shots or [None]:
+    for shot in sweep.shots or [0]:
         for row, own in sweep.rows.items():
             require(not (sweep.shots and "episodes.shot" in own), f"{row} sets episodes.shot, and so do the shots.")
-            name, keys = (row, {}) if shot is None else (f"{row}, {shot}-shot", {"episodes.shot": shot})
+            name, keys = (f"{row}, {shot}-shot", {"episodes.shot": shot}) if sweep.shots else (row, {})
             yield name, {**own, **keys}, sweep.grid.get(row, {})
 
 

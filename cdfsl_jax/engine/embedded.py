@@ -28,7 +28,7 @@ class _Embedded:
 
 class StandIn(Backbone):
     def __init__(self) -> None:
-        super().__init__("the file of features", SimpleNamespace(image_size=1), dict, (), (), None, str)
+        super().__init__("the file of features", SimpleNamespace(image_size=0), dict, (), (), None, str)
 
     def features(self, weights: Any, images: Any) -> jax.Array:
         return images.vectors

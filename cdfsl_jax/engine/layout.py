@@ -46,7 +46,7 @@ def plan_layout(config: ExecutionConfig, episodes: int, image_size: int) -> Layo
     )
     devices = tuple(available[: min(config.devices or len(available), episodes)])
     pixels = min(_pixels_that_fit(devices[0]), _MAX_ACCELERATOR_PIXELS)
-    layout = Layout(devices, 1, config.microbatch or max(1, pixels // image_size**2))
+    layout = Layout(devices, 1, config.microbatch or max(1, pixels // (image_size or 1) ** 2))
     return layout.with_episodes(config.episodes_per_device or 1, episodes)
 
 

@@ -1,11 +1,12 @@
 """What every method can rely on, and what every method must keep, whatever the layout."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 
 import cdfsl_jax as cdfsl
@@ -138,6 +139,18 @@ def test_steps_in_one_program_give_what_separate_calls_do():
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-5), fused, stepped)
 
 
+@dataclass(frozen=True)
+class LinearLayer:
+    def build(self, setting):
+        init, step = cdfsl.gradient_descent(
+            lambda frozen, task, key: cdfsl.class_means(task.support, task.labels, setting.way),
+            lambda frozen, weights, task, key: cdfsl.cross_entropy(task.support @ weights.T, task.labels),
+            optax.sgd(0.1),
+        )
+        method = cdfsl.Method(lambda frozen, state, task, queries: queries @ state.parameters.T, init, step, 3)
+        return replace(method, encode=setting.backbone.features, frozen=setting.backbone.load_weights(), cache=True)
+
+
 def test_only_steps_that_leave_the_backbone_alone_share_a_large_batch(models, colours, tmp_path, monkeypatch):
     seen, launch = [], Executor.launch
     monkeypatch.setattr(
@@ -145,6 +158,6 @@ def test_only_steps_that_leave_the_backbone_alone_share_a_large_batch(models, co
         "launch",
         lambda self, batch, on_step: seen.append((len(batch), self.is_stepped)) or launch(self, batch, on_step),
     )
-    for name, recipe in (("tim", cdfsl.Tim()), ("coop", cdfsl.Finetune("coop", "none", steps=1, augment=False))):
+    for name, recipe in (("light", LinearLayer()), ("coop", cdfsl.Finetune("coop", "none", steps=1, augment=False))):
         cdfsl.run(small_experiment(recipe, models["clip"], colours, count=3), tmp_path / name)
     assert seen == [(3, False), *[(1, True)] * 3]

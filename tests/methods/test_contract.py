@@ -25,6 +25,7 @@ SINK_OPTIONS = {
 }
 TUNING = cdfsl.Finetune(lora=cdfsl.LoraConfig(rank=2), maple=cdfsl.MapleConfig(depth=2), **SINK_OPTIONS)
 LAST_BLOCK = cdfsl.LearnerConfig(last_blocks=1)
+ON_EMBEDDINGS = ("simpleshot", "linear_probe", "tim", "bd_cspn", "laplacian_shot", "pt_map")
 # Every adapter, intervention and backbone occurs. A model, or a model and its partner, comes first.
 CASES = {
     "none": ("pe_core", replace(TUNING, adapters="coop", sink="none")),
@@ -39,8 +40,10 @@ CASES = {
         cdfsl.Awcol(alternate=False, first=LAST_BLOCK, second=replace(LAST_BLOCK, sink="registers")),
     ),
     "fast": ("clip dinov2", cdfsl.Fast(transductive=True, partner_views=1, rounds=2)),
+    "full_finetune": ("tests.plugin:mlp", cdfsl.FullFinetune()),
     "protonet": ("pe_core", cdfsl.ProtoNet()),
-    "tim": ("dinov2", cdfsl.Tim()),
+    **{name: ("tests.plugin:mlp", RECIPES[name]()) for name in ON_EMBEDDINGS},
+    **{name: ("clip", RECIPES[name]()) for name in ("gda", "lp_plus_plus", "transclip")},
     "tip_adapter": ("clip", cdfsl.TipAdapter()),
     "zero_shot": ("pe_core", cdfsl.ZeroShot()),
 }

@@ -60,7 +60,7 @@ def _on_trunk(config: dict[str, Any], embedding_width: int, dtype: str) -> Archi
 
 
 def _pe_core(name: Any, changes: dict[str, Any], embedding_width: int, dtype: str) -> Architecture:
-    spec, patch_size, image_size = timm.vit_sizes(name[1], name[2], name[3], changes, _EPSILON, dtype)
+    spec, patch_size, image_size = timm.vit_sizes(name, changes, _EPSILON, dtype)
     vision = VisionTransformer(
         spec,
         image_size,

@@ -57,7 +57,7 @@ def vit(name: str, changes: dict[str, Any], dtype: str, prefix: str = "") -> Arc
     require_supported(match, f"has the architecture {name!r}")
     changes = dict(changes)
     has_gains = bool(changes.pop("init_values", None))
-    spec, patch_size, image_size = vit_sizes(*match.groups(), changes, 1e-6, dtype)
+    spec, patch_size, image_size = vit_sizes(match, changes, 1e-6, dtype)
     table = vit_table(prefix, patch_bias=True)
     if has_gains:
         table["blocks/attention/gain"] = vector(f"{prefix}blocks.{{}}.ls1.gamma")
@@ -67,9 +67,10 @@ def vit(name: str, changes: dict[str, Any], dtype: str, prefix: str = "") -> Arc
 
 
 def vit_sizes(
-    size: str, patch: str, side: str, changes: dict[str, Any], epsilon: float, dtype: str
+    name: re.Match[str], changes: dict[str, Any], epsilon: float, dtype: str
 ) -> tuple[TransformerSpec, int, int]:
-    """From the parts of a name to the blocks, the patch size and the image size."""
+    """From the three parts of a name to the blocks, the patch size and the image size."""
+    size, patch, side = name.groups()
     keys, sizes = ("embed_dim", "depth", "num_heads", "patch_size", "img_size"), (*VIT_SIZES[size], patch, side)
     width, depth, heads, patch_size, image_size = map(int, changed(dict(zip(keys, sizes, strict=True)), changes))
     return TransformerSpec(width, depth, heads, 4 * width, "gelu", epsilon, dtype=dtype), patch_size, image_size

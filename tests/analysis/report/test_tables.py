@@ -10,7 +10,7 @@ import cdfsl_jax as cdfsl
 from cdfsl_jax.analysis.report.runs import read_run
 from cdfsl_jax.cli import report
 from tests.analysis.report.made_up import write_run
-from tests.helpers import small_experiment
+from tests.helpers import command, small_experiment
 from tests.plugin import MeanColour
 
 BASELINE = {"method.sink": "none"}
@@ -116,6 +116,33 @@ def test_the_papers_figures_stand_beside_ours_and_other_protocols_are_flagged(tm
     assert "reported in AWCoL's poster" in output
     assert "96.76 ± 0.27" in output
     assert "(transductive)" in output
+
+
+def test_the_best_of_each_group_is_bold_with_those_that_a_paired_test_cannot_tell_from_it(tmp_path, cells):
+    best = np.array(RIGHT[0])
+    rows = [best, best - 1, best - np.resize([4, 0, 0, 0], 12), best - 4, best - 3]
+    for place, right in enumerate(rows):
+        write_run(tmp_path / f"runs/{place}", right.tolist(), settings={"method.steps": place}, transductive=place > 2)
+    assert [stats.ttest_rel(row, best).pvalue > 0.05 for row in rows[1:3]] == [False, True]
+    found = cells(tmp_path / "runs", f"--markdown={tmp_path / 'a.md'}")
+    assert [cell["best"] for cell in found] == ["True", "False", "True", "False", "True"]
+    lines = (tmp_path / "a.md").read_text().splitlines()
+    assert lines[2] == "| Method | EuroSAT | Time an episode |"
+    assert lines[4].endswith("** | 250 ms |") and lines[7] == "| | | |" and "(transductive)" in lines[8]
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("pdflatex"), reason="there is no pdflatex")
+def test_the_latex_compiles_alone_and_in_a_document(runs, tmp_path, cells):
+    write_run(runs / "odd", RIGHT[0], settings={"method.prompt": "[é] 5% & {name}_#^~\\"}, transductive=True)
+    cells(runs, f"--latex={tmp_path / 'table.tex'}")
+    (tmp_path / "paper.tex").write_text(
+        r"\documentclass{article}\begin{document}\input{table}\typeout{On}\end{document}"
+    )
+    for name in ("table", "paper"):
+        done = command(["pdflatex", "-interaction=nonstopmode", "-halt-on-error", name], tmp_path)
+        assert done.returncode == 0, done.stdout
+    assert "On" in done.stdout.split()
 
 
 def test_curves_and_confusions(tmp_path):
