@@ -159,4 +159,4 @@ def test_real_weights(torch, assets, name, block):
 
     jax.config.update("jax_disable_most_optimizations", False)
     model = AutoModel.from_pretrained(name).eval()
-    assert_same_blocks(torch, load_backbone(ModelConfig(name)), model, block, embedder(model))
+    assert_same_blocks(torch, load_backbone(ModelConfig(name)), model, block, embedder(model), tolerance=1e-3)

@@ -17,19 +17,21 @@ VIT_SIZES = {"tiny": (192, 12, 3), "small": (384, 12, 6), "base": (768, 12, 12),
 VIT_SIZES |= {"huge": (1280, 32, 16)}
 # The first stage's width, and the third's depth.
 _CONVNEXT_SIZES = {"tiny": (96, 9), "small": (96, 27), "base": (128, 27), "large": (192, 27), "xlarge": (256, 27)}
-_HARMLESS_ARGUMENTS = ("num_classes", "dynamic_img_size", "drop_path_rate")
+# Another number of channels shows in the tensors' shapes.
+_HARMLESS_ARGUMENTS = ("in_chans", "num_classes", "dynamic_img_size", "drop_path_rate")
 
 
 def architecture(settings: dict[str, Any], dtype: str) -> Architecture:
-    name, changes = settings["architecture"], settings.get("model_args", {})
-    preprocessing = settings.get("pretrained_cfg", {})
+    name, changes = settings["architecture"], dict(settings.get("model_args", {}))
+    preprocessing, pooling = settings.get("pretrained_cfg", {}), changes.pop("global_pool", settings.get("global_pool"))
     if name in RESNETS:
         found = resnet(name, dtype)
     elif size := _CONVNEXT_SIZES.get(name.removeprefix("convnext_")):
         found = _convnext(*size, changes, dtype)
+        require_supported(pooling in (None, "avg"), f"has the pooling {pooling!r}")
     else:
         found = vit(name, {key: settings[key] for key in settings.keys() & {"init_values"}} | changes, dtype)
-        require_supported(settings.get("global_pool", "token") == "token", "pools otherwise than by its class token")
+        require_supported(pooling in (None, "token"), f"has the pooling {pooling!r}")
     if not isinstance(found.vision, VisionTransformer):
         found = replace(found, vision=found.vision.clone(image_size=preprocessing.get("input_size", [224])[-1]))
     return with_preprocessing(found, preprocessing)
@@ -72,7 +74,8 @@ def vit_sizes(
     """From the three parts of a name to the blocks, the patch size and the image size."""
     size, patch, side = name.groups()
     keys, sizes = ("embed_dim", "depth", "num_heads", "patch_size", "img_size"), (*VIT_SIZES[size], patch, side)
-    width, depth, heads, patch_size, image_size = map(int, changed(dict(zip(keys, sizes, strict=True)), changes))
+    values = changed(dict(zip(keys, sizes, strict=True)), changes)  # A side may be a pair.
+    width, depth, heads, patch_size, image_size = (int(v[0] if isinstance(v, list) else v) for v in values)
     return TransformerSpec(width, depth, heads, 4 * width, "gelu", epsilon, dtype=dtype), patch_size, image_size
 
 

@@ -126,7 +126,7 @@ def test_the_best_of_each_group_is_bold_with_those_that_a_paired_test_cannot_tel
     assert [stats.ttest_rel(row, best).pvalue > 0.05 for row in rows[1:3]] == [False, True]
     found = cells(tmp_path / "runs", f"--markdown={tmp_path / 'a.md'}")
     assert [cell["best"] for cell in found] == ["True", "False", "True", "False", "True"]
-    lines = (tmp_path / "a.md").read_text().splitlines()
+    lines = [line for line in (tmp_path / "a.md").read_text().splitlines() if "reported in" not in line]
     assert lines[2] == "| Method | EuroSAT | Time an episode |"
     assert lines[4].endswith("** | 250 ms |") and lines[7] == "| | | |" and "(transductive)" in lines[8]
 
