@@ -69,6 +69,8 @@ def test_the_example_config_loads(tmp_path):
 def test_the_example_sweep_builds(tmp_path):
     jobs = plan_campaign([example_on("docs/reproduce.md", tmp_path)], Request(tmp_path)).jobs
     assert [job.description.episodes.count for job in jobs] == [100] * 6
+    jobs = plan_campaign([example_on("docs/reproduce.md", tmp_path, place=1)], Request(tmp_path)).jobs
+    assert sorted(bool(job.tuning) for job in jobs) == [False] * 12 + [True] * 4
 
 
 def test_every_key_is_documented():
