@@ -78,9 +78,8 @@ def load_backbone(config: ModelConfig) -> Backbone:
     architecture = read_architecture(files, config.resolved_dtype())
     vision, table = _at_image_size(architecture.vision, config.image_size), architecture.vision_table
     rule = architecture.positions if config.positions == "auto" else config.positions
-    is_vit = isinstance(vision, VisionTransformer)  # timm keeps the preprocessing of others in config.json.
-    preprocessor = files.read_json("preprocessor_config.json") if architecture.prefix or is_vit else {}
-    if is_vit:
+    preprocessor = files.read_json("preprocessor_config.json") if architecture.reads_preprocessor else {}
+    if isinstance(vision, VisionTransformer):
         vision, table = _with_fused_attention(vision), _with_resampled_positions(table, vision, rule)
     checkpoint = cache(lambda: _open_checked(files, architecture))
 

@@ -19,10 +19,10 @@ def read_architecture(files: ModelFiles, dtype: str) -> Architecture:
             completed = remembered(("config", settings), lambda: _with_defaults(files, settings))
             config = json.loads(completed, object_hook=lambda node: SimpleNamespace(**node))
             return hugging_face.FAMILIES[family](config, dtype)
-        if files.find(OPEN_CLIP_CONFIG):
-            return open_clip.architecture(files.read_json(OPEN_CLIP_CONFIG), dtype)
-        require_supported("architecture" in settings, f"is of type {family!r}")
-        return timm.architecture(settings, dtype)
+        if "architecture" in settings and "pe_core" not in settings["architecture"]:
+            return timm.architecture(settings, dtype)
+        require_supported(files.find(OPEN_CLIP_CONFIG), f"is of type {family or settings.get('architecture')!r}")
+        return open_clip.architecture(files.read_json(OPEN_CLIP_CONFIG), dtype)
     except UnsupportedError as error:
         raise InputError(
             f"Model {files.name} {error}, which is not supported; docs/methods.md lists those that are. Wrap it as a "

@@ -31,6 +31,8 @@ class Architecture:
     """What a checkpoint with a classification head puts before the names in the tables."""
     left_out: tuple[str, ...] = ()
     """The starts of the names of tensors that are not used, such as that head's."""
+    reads_preprocessor: bool = True
+    """Whether a preprocessor_config.json may give another `mean` and `std`."""
 
 
 def require_supported(condition: object, what: str) -> None:

@@ -34,7 +34,7 @@ def architecture(settings: dict[str, Any], dtype: str) -> Architecture:
         require_supported(pooling in (None, "token"), f"has the pooling {pooling!r}")
     if not isinstance(found.vision, VisionTransformer):
         found = replace(found, vision=found.vision.clone(image_size=preprocessing.get("input_size", [224])[-1]))
-    return with_preprocessing(found, preprocessing)
+    return with_preprocessing(replace(found, reads_preprocessor=False), preprocessing)
 
 
 def with_preprocessing(found: Architecture, settings: dict[str, Any]) -> Architecture:
