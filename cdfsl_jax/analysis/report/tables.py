@@ -12,6 +12,7 @@ from cdfsl_jax.core.errors import abridge
 from cdfsl_jax.core.files import as_text
 
 DIFFERS, INCOMPLETE, ABSENT = "†", "*", "-"
+_BOLD = "Bold type"
 _LATEX = {letter: f"\\{letter}" for letter in "&%$#_{}"} | {
     "\\": r"\textbackslash{}",
     "~": r"\textasciitilde{}",
@@ -135,8 +136,8 @@ def _notes(report: Report) -> Iterator[str]:
         yield f"{DIFFERS} Not the paper's protocol or data, for {which}: {differing}."
     if any(cell.is_best for row in report.rows for cell in row.cells):
         yield (
-            "Bold, or ! in a terminal: the best of a group of rows, and those that a paired t-test at 5% cannot tell "
-            "from it. A group has one kind of episodes, and is inductive or transductive."
+            f"{_BOLD} marks the best of a group of rows, and those that a paired t-test at 5% cannot tell from it. "
+            "A group has one kind of episodes, and is inductive or transductive."
         )
     yield "The time is the median episode's, as run. It leaves out the encoding of images that were in the cache."
     if any(row.is_transductive for row in report.rows):
@@ -154,7 +155,8 @@ def as_terminal(report: Report) -> str:
             "\n" * line.starts_group + "  ".join(map(str.ljust, row, widths)).rstrip()
             for line, row in zip(everything, rows, strict=True)
         ]
-        return "\n".join([table.title, "", *lines, *[""] * bool(table.notes), *map(printable, table.notes)])
+        notes = [printable(re.sub(f"^{_BOLD}", "!", note)) for note in table.notes]
+        return "\n".join([table.title, "", *lines, *[""] * bool(notes), *notes])
 
     return "\n\n".join(map(table_text, tables_of(report))) + "\n"
 
@@ -184,11 +186,13 @@ def as_latex(report: Report) -> str:
 
     lines = [_LATEX_START]
     for table in tables_of(report):
-        caption = escaped(printable(" ".join([f"{table.title}.", *table.notes])))
         lines += [r"\begin{table}", r"\centering\footnotesize\setlength{\tabcolsep}{4pt}"]
-        lines += [rf"\caption{{{caption}}}"]
+        lines += [rf"\caption{{{escaped(table.title)}.}}\smallskip"]
         lines += [rf"\begin{{tabular}}{{l{'c' * len(table.header.cells)}}}", r"\toprule", row(table.header)]
-        lines += [r"\midrule", *map(row, table.lines), r"\bottomrule", r"\end{tabular}", r"\end{table}"]
+        lines += [r"\midrule", *map(row, table.lines), r"\bottomrule", r"\end{tabular}"]
+        # Not in the caption, which LaTeX first sets as one line, and refuses above a length.
+        lines += [r"\par\smallskip\raggedright", *(rf"{escaped(printable(note))}\par" for note in table.notes)]
+        lines += [r"\end{table}"]
     return "\n".join([*lines, r"\cdfslend", ""])
 
 
