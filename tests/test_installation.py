@@ -32,4 +32,4 @@ def test_a_wheel_holds_the_configs_and_runs_without_the_checkout(tmp_path):
     )
     (results,) = tmp_path.glob("runs/*/results.json")
     assert json.loads(results.read_text())["accuracy"] > 50
-    assert "digits" in succeed(sys.executable, "-m", "cdfsl_jax.cli", "report", "runs", **where).stdout
+    assert "Digits" in succeed(sys.executable, "-m", "cdfsl_jax.cli", "report", "runs", **where).stdout

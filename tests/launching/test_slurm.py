@@ -2,6 +2,7 @@
 
 import getpass
 import os
+import re
 import shutil
 import socket
 import subprocess
@@ -148,7 +149,8 @@ def test_a_sweep_with_a_requeued_task_gives_the_table_of_a_local_run(cluster, mo
     local = launch("local", tmp_path / "local")
     assert local.returncode == 0, local.stderr
     table = (workdir / "small.md").read_text()
-    assert table == (tmp_path / "local/small.md").read_text()
+    times = re.compile(r"[\d.e+]+ m?s \|$", re.MULTILINE)
+    assert times.sub("", table) == times.sub("", (tmp_path / "local/small.md").read_text())
     assert " minus " in table
     assert "incomplete" not in table
     for ours, theirs in zip(*(episodes_in(w / "protonet/colours") for w in (workdir, tmp_path / "local")), strict=True):

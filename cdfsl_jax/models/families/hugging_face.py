@@ -107,7 +107,7 @@ def _dinov3(config: Any, dtype: str) -> Architecture:
     spec = replace(_spec(config, config.intermediate_size, dtype, gated), layer_scale=True)
     # It turns channel i of a head with channel i + half, rows before columns. `Rotary` turns neighbours, columns first.
     channels = np.arange(width).reshape(spec.heads, 2, 2, -1)[:, :, ::-1]
-    order = einops.rearrange(channels, "h two axis c -> (h axis c two)")
+    order = einops.rearrange(channels, "h two side c -> (h side c two)")
     order = np.concatenate([order, width + order, 2 * width + np.arange(width)])
     parts = {f"{block}.attention.{x[0]}_proj": getattr(config, f"{x}_bias") for x in ("query", "key", "value")}
 
