@@ -25,7 +25,7 @@ EPISODES = cdfsl.EpisodeConfig(count=20)
 METHODS = {
     "Zero-shot": ("zero_shot.py", {}, "", (8, -3)),
     "Tip-Adapter": ("baselines.py:tip_adapter", {}, "Zero-shot", (8, -3)),
-    "Prototypes": ("protonet.py", {}, "Zero-shot", (8, -9)),
+    "Prototypes": ("protonet.py", {}, "Zero-shot", (-58, -3)),
     "TIM (transductive)": ("baselines.py:tim", {}, "Prototypes", (8, -5)),
     "LoRA": ("tir.py", {"sink": "none"}, "Prototypes", (8, -3)),
     "AWCoL (transductive)": ("awcol.py", {}, "", (8, -3)),
@@ -54,7 +54,8 @@ def draw() -> None:
         axes.annotate(name, (cost, accuracy), METHODS[name][3], textcoords="offset points", fontsize=9)
     axes.axvline(paper_cost, color="grey", linestyle="--")
     axes.text(0.9 * paper_cost, 60, "the cost of tir.py:paper\n(accuracy not measured)", ha="right", fontsize=9)
-    axes.set(xscale="log", xlabel="TFLOP for one 5-way 5-shot episode, with a cold cache", ylim=(20, 100))
+    axes.set(xscale="log", xlabel="TFLOP for one 5-way 5-shot episode, with a cold cache", ylim=(45, 100))
+    axes.set_xlim(left=0.2)
     axes.set(ylabel="Accuracy, % (95% interval)", title=f"{EPISODES.count} episodes from a sample of EuroSAT")
     axes.grid(alpha=0.3)
     figure.savefig(DOCS / "accuracy_against_cost.png", dpi=130)

@@ -1,6 +1,6 @@
 """A sweep of the rivals in AWCoL's table, at the scale of configs/pretrain.py:small. It takes an hour on two cores.
 
-cdfsl launch local benchmarks/rivals_small.py --data=DATA  # holds miniImageNet, EuroSAT and CropDiseases
+cdfsl launch local benchmarks/rivals_small.py --data=DATA  # holds miniImageNet and EuroSAT
 """
 
 from dataclasses import replace
@@ -13,7 +13,7 @@ def get_sweep():
     return replace(
         table,
         rows={name: row for name, row in table.rows.items() if name not in ("ProtoNet", "AWCoL")},
-        data=["eurosat", "cropdiseases"],
+        data=["eurosat"],
         settings={"episodes.count": 20},
         pretrain="configs/pretrain.py:small",
     )
