@@ -2,7 +2,7 @@
 
     python -m cdfsl_jax.main --config=configs/protonet.py
 
-The model and the episodes of the TIR demo. It takes under a minute on two cores, and scores about 70%.
+The model and the episodes of the TIR demo. It takes under a minute on two cores, and scores about 84%.
 The preset :paper has those of configs/tir.py:paper. The preset :resnet10 is the ProtoNet row of AWCoL's table, on the
 first model that configs/pretrain.py makes.
 """

@@ -2,7 +2,7 @@
 
     python -m cdfsl_jax.main --config=configs/zero_shot.py
 
-The model and the episodes of the TIR demo. It takes under a minute on two cores, and scores about 50%.
+The model and the episodes of the TIR demo. It takes under a minute on two cores, and scores about 60%.
 The preset :paper has those of configs/tir.py:paper.
 """
 
