@@ -32,10 +32,11 @@ def with_validation(
         own = {"seed": (test.description.seed + 1) % 2**32} | ({"data.split": "val"} if has_own[data] else {})
         return make(keys[data] | option | own, test.workdir.parent / VALIDATION_FOLDER / mark / test.workdir.name)
 
+    validations = [{data: validation(data, option) for data in tests} for option in options]
     for data, test in tests.items():
         used = [data] if has_own[data] else [one for one in tests if _origin(sources[one]) != _origin(sources[data])]
         require(used, f"{data} has no validation classes, so it is tuned on the sweep's other data sets. Add one.")
-        jobs = [[validation(one, option) for one in used] for option in options]
+        jobs = [[by_data[one] for one in used] for by_data in validations]
         counts = {job.description.episodes.count for job in jobs[0]}
         require(len(counts) == 1, "Data sets that validate for each other need the same episodes.count.")
         names = [f"{title_of(one)}'s validation classes" if has_own[one] else title_of(one) for one in used]

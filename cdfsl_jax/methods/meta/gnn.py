@@ -18,8 +18,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from cdfsl_jax.core.errors import require_choice
-from cdfsl_jax.methods.meta.learner import MetaLearner, normalized
+from cdfsl_jax.methods.meta.learner import MetaLearner, WithBatchNorm, normalized
 
 _EMBEDDING, _GROWTH, _EDGE_WIDTHS = 128, 48, (192, 192, 96, 96)
 
@@ -65,7 +64,7 @@ class GraphHead(nn.Module):
 
 
 @dataclass(frozen=True)
-class Gnn(MetaLearner):
+class Gnn(WithBatchNorm):
     """Labels spread through a learned graph. It is transductive through BatchNorm, unless that is set to `source`."""
 
     batch_norm: str = "batch"
@@ -73,13 +72,6 @@ class Gnn(MetaLearner):
 
     name = "gnn"
     paper_protocol = MetaLearner.poster_row
-
-    def __post_init__(self) -> None:
-        require_choice("method.batch_norm", self.batch_norm, ("batch", "source"))
-
-    @property
-    def batch_statistics(self) -> bool:
-        return self.batch_norm == "batch"
 
     def head(self, way: int) -> nn.Module:
         return GraphHead(way)

@@ -1,7 +1,7 @@
 """What the meta-learners share: a head on a backbone, in pre-training and in the engine."""
 
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import flax.linen as nn
 import jax
@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from cdfsl_jax.adaptation.objectives import cross_entropy
 from cdfsl_jax.adaptation.recipe import Paper, Setting
-from cdfsl_jax.core.errors import require
+from cdfsl_jax.core.errors import require, require_choice
 from cdfsl_jax.core.method import Method, Predictor, Task
 from cdfsl_jax.methods.papers import AWCOL
 from cdfsl_jax.models.backbone import Backbone
@@ -108,6 +108,20 @@ class MetaLearner:
 
     def _apply(self, way: int, head: Any, *inputs: Any) -> Any:
         return self.head(way).apply(head, *inputs, mutable="batch_stats")
+
+
+class WithBatchNorm(MetaLearner):
+    """One whose head has BatchNorm, and whose field `batch_norm` chooses its statistics."""
+
+    if TYPE_CHECKING:  # Each subclass declares it, with its own default.
+        batch_norm: str
+
+    def __post_init__(self) -> None:
+        require_choice("method.batch_norm", self.batch_norm, ("batch", "source"))
+
+    @property
+    def batch_statistics(self) -> bool:
+        return self.batch_norm == "batch"
 
 
 def normalized(inputs: jax.Array, batch_statistics: bool) -> jax.Array:

@@ -15,8 +15,7 @@ import flax.linen as nn
 import jax
 
 from cdfsl_jax.adaptation.objectives import class_means
-from cdfsl_jax.core.errors import require_choice
-from cdfsl_jax.methods.meta.learner import MetaLearner, score_maps
+from cdfsl_jax.methods.meta.learner import MetaLearner, WithBatchNorm, score_maps
 
 _FILTERS = 64
 
@@ -34,7 +33,7 @@ class RelationHead(nn.Module):
 
 
 @dataclass(frozen=True)
-class RelationNet(MetaLearner):
+class RelationNet(WithBatchNorm):
     """A learned comparison of feature maps. It is inductive, unless its BatchNorm takes the queries' statistics."""
 
     batch_norm: str = "source"
@@ -42,13 +41,6 @@ class RelationNet(MetaLearner):
 
     name, on_maps = "relation_net", True
     paper_protocol = MetaLearner.poster_row
-
-    def __post_init__(self) -> None:
-        require_choice("method.batch_norm", self.batch_norm, ("batch", "source"))
-
-    @property
-    def batch_statistics(self) -> bool:
-        return self.batch_norm == "batch"
 
     def head(self, way: int) -> nn.Module:
         return RelationHead(way)
