@@ -12,9 +12,14 @@ import pytest
 from PIL import Image
 
 import cdfsl_jax as cdfsl
+from cdfsl_jax.data.reading import Reading
 
 REPOSITORY = Path(__file__).parent.parent
 MAIN = [sys.executable, "-m", "cdfsl_jax.main"]
+
+
+def read_image(image):
+    return Reading().read(image)
 
 
 def write_image(path, colour=(128, 128, 128)):

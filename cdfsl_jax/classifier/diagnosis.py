@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cdfsl_jax.classifier.images import ImageLike
+from cdfsl_jax.data.reading import ImageLike
 
 _SUSPICIOUS = 0.5
 

@@ -1,7 +1,5 @@
 """The classifier that users see, in scikit-learn's manner."""
 
-import logging
-import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -14,11 +12,12 @@ from sklearn.utils.validation import check_is_fitted
 from cdfsl_jax.adaptation.recipe import Recipe
 from cdfsl_jax.classifier import storage
 from cdfsl_jax.classifier.diagnosis import LeaveOneOut, diagnose
-from cdfsl_jax.classifier.images import ImageLike, Images, PathLike, as_sequence
+from cdfsl_jax.classifier.images import Images, PathLike, as_sequence, labelled_images
 from cdfsl_jax.classifier.model import Sizes, TaskModel
 from cdfsl_jax.classifier.storage import open_classifier
 from cdfsl_jax.core.errors import InputError, abridge, counted, require
-from cdfsl_jax.data.sources import DataConfig, load_dataset
+from cdfsl_jax.data.reading import ImageLike, Reading
+from cdfsl_jax.data.sources import DataConfig
 from cdfsl_jax.engine.experiment import ExecutionConfig, Experiment, PartnerConfig, default_experiment, with_dtype
 from cdfsl_jax.methods.fast import Fast
 from cdfsl_jax.models.loading import ModelConfig, load_backbone
@@ -26,23 +25,22 @@ from cdfsl_jax.models.loading import ModelConfig, load_backbone
 MAX_IMAGES = 10_000
 _STORED_KEYS = ("method", "model", "partner", "seed", "execution")
 
-logger = logging.getLogger(__name__)
-
 
 class Classifier(ClassifierMixin, BaseEstimator):
     """Learns classes from a few images each.
 
-    Images are paths, PIL images or arrays [height, width, 3] of integers to 255 or floats to 1. Where several are
+    Images are paths, PIL images or arrays [height, width] or [height, width, bands]. Where several are
     expected, a folder stands for those under it, in the order of `find_images`.
 
     Args:
         method: a recipe. By default `Fast()`, which is transductive if `fit` gets unlabelled images.
         model, partner: by default those of the recipe's config. `PartnerConfig()` is no partner.
         descriptions: for some or all classes, what a text tower should read in place of the label.
-        view: as the config key `data.view`.
+        view, bands, range: as the config keys `data.view`, `data.bands` and `data.range`.
 
     Attributes:
         classes_: the sorted labels, in the order of `predict_proba`'s columns.
+        range_: the values of black and white in images of more than 8 bits, or None if no example is such.
         leave_one_out_: an estimate of accuracy and the examples that look mislabelled, or None if the recipe has none
             or the classifier was loaded.
     """
@@ -58,13 +56,16 @@ class Classifier(ClassifierMixin, BaseEstimator):
         seed: int = 0,
         execution: ExecutionConfig | None = None,
         progress: bool = False,
+        bands: str | Sequence[int] = "",
+        range: str | Sequence[float] = "auto",
     ) -> None:
         self.method, self.model, self.partner, self.descriptions = method, model, partner, descriptions
         self.view, self.seed, self.execution, self.progress = view, seed, execution, progress
+        self.bands, self.range = bands, range
 
     def fit(self, X: Images, y: Iterable[Any] | None = None, *, unlabelled: Images | None = None) -> Self:
-        """`X` is images and `y` their labels, or `X` alone is a folder with one subfolder for each class."""
-        images, given = labelled_folder(X) if y is None else (as_sequence(X), list(y))
+        """`X` is images and `y` their labels, or `X` alone is a folder of class folders, or a table."""
+        images, given = labelled_images(X) if y is None else (as_sequence(X), list(y))
         pool = [] if unlabelled is None else as_sequence(unlabelled)
         classes, labels = _number_labels(given, len(images))
         require(
@@ -73,9 +74,11 @@ class Classifier(ClassifierMixin, BaseEstimator):
         )
         experiment = with_dtype(self._experiment(self.method or Fast(transductive=unlabelled is not None)))
         backbones = [load_backbone(model) for model in experiment.models()]
-        task_model = TaskModel(experiment, backbones, self._names(classes.tolist()), Sizes(len(images), len(pool)))
+        reading = Reading.of(experiment.data.bands, experiment.data.range).settled(images)
+        sizes = Sizes(len(images), len(pool))
+        task_model = TaskModel(experiment, backbones, self._names(classes.tolist()), sizes, reading)
         self._arrays, left_out = task_model.fit(images, labels, pool, self.progress)
-        self._task_model, self.classes_ = task_model, classes
+        self._task_model, self.classes_, self.range_ = task_model, classes, reading.span
         self._checksums = [backbone.fingerprint() for backbone in backbones]
         self.leave_one_out_: LeaveOneOut | None = diagnose(left_out, labels, classes, images)
         return self
@@ -113,6 +116,7 @@ class Classifier(ClassifierMixin, BaseEstimator):
             **model.sizes._asdict(),
             "settings": {key: settings[key] for key in _STORED_KEYS if key in settings},
             "view": model.experiment.data.view,
+            "reading": model.reading.to_dict(),
             "weights_sha256": self._checksums,
         }
         storage.write(Path(folder).expanduser(), description, self._arrays, overwrite)
@@ -128,7 +132,7 @@ class Classifier(ClassifierMixin, BaseEstimator):
             trust_plugins: allows a classifier to name `my_package.module:factory`, which runs that code.
         """
         task_model, arrays, classes = open_classifier(Path(folder), model, partner, trust_plugins)
-        experiment = task_model.experiment
+        experiment, reading = task_model.experiment, task_model.reading
         loaded = cls(
             experiment.method,
             experiment.model,
@@ -137,35 +141,25 @@ class Classifier(ClassifierMixin, BaseEstimator):
             view=experiment.data.view,
             seed=experiment.seed,
             execution=experiment.execution,
+            bands=reading.bands,
+            range="auto" if reading.windows or not reading.span else reading.span,
         )
         loaded._task_model, loaded._arrays = task_model, arrays
         loaded._checksums = [backbone.fingerprint() for backbone in task_model.backbones]
-        loaded.classes_, loaded.leave_one_out_ = classes, None
+        loaded.classes_, loaded.range_, loaded.leave_one_out_ = classes, reading.span, None
         return loaded
 
     def _experiment(self, method: Recipe) -> Experiment:
         given: dict[str, Any] = {"model": self.model, "partner": self.partner, "execution": self.execution}
         usual = replace(default_experiment(method), **{key: value for key, value in given.items() if value})
-        return replace(usual, data=DataConfig(view=self.view), seed=self.seed)
+        keys: dict[str, Any] = {"view": self.view, "bands": self.bands, "range": self.range}
+        return replace(usual, data=DataConfig(**keys), seed=self.seed)
 
     def _names(self, classes: list[Any]) -> tuple[str, ...]:
         descriptions = self.descriptions or {}
         unknown = [repr(label) for label in descriptions if label not in classes]
         require(not unknown, f"There are descriptions for {abridge(unknown)}, but the classes are {abridge(classes)}.")
         return tuple(str(descriptions.get(label, label)) for label in classes)
-
-
-def labelled_folder(folder: Any) -> tuple[Sequence[Path], list[str]]:
-    """The images of a folder of class folders, and their labels. Of `train` and `test` folders, it reads `train`."""
-    require(isinstance(folder, str | os.PathLike), "fit needs labels for these images, or one folder of class folders.")
-    root = Path(folder).expanduser()
-    require(root.is_dir(), f"{folder} is not a folder. Give one with a subfolder of images for each class.")
-    dataset = load_dataset(DataConfig("folder", str(root), split="train"))
-    for warning in dataset.warnings:
-        logger.warning("Warning: %s", warning)
-    empty = [name for name, own in zip(dataset.class_names, dataset.members, strict=True) if not len(own)]
-    require(not empty, f"The class folders {abridge(empty)} hold no images. Add some, or remove those folders.")
-    return [root / name for name in dataset.ids], [dataset.class_names[label] for label in dataset.labels]
 
 
 def _number_labels(given: list[Any], images: int) -> tuple[np.ndarray, np.ndarray]:

@@ -1,22 +1,28 @@
 """The forms in which a classifier takes images: paths, folders, PIL images and arrays."""
 
+import logging
 import os
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image
 
-from cdfsl_jax.core.errors import InputError, first_line, require
-from cdfsl_jax.data.decoding import read_image, to_rgb
-from cdfsl_jax.data.scanning import images_under
+from cdfsl_jax.core.errors import abridge, require
+from cdfsl_jax.data.csv_table import list_csv
+from cdfsl_jax.data.folders import list_class_folders
+from cdfsl_jax.data.listing import Request
+from cdfsl_jax.data.reading import ImageLike
+from cdfsl_jax.data.scanning import describe_ignored, images_under
 
 PathLike = str | os.PathLike[str]
-ImageLike = PathLike | Image.Image | np.ndarray
 Images = PathLike | Image.Image | Iterable[Any]
 
 _MAX_CHANNELS = 4
+
+logger = logging.getLogger(__name__)
 
 
 def find_images(*paths: PathLike) -> Iterator[Path]:
@@ -27,7 +33,10 @@ def find_images(*paths: PathLike) -> Iterator[Path]:
 
 
 def _images_of(path: Path) -> Iterator[Path]:
-    return (path / name for name in images_under(path)) if path.is_dir() else iter([path])
+    ignored: Counter[str] = Counter()
+    yield from (path / name for name in images_under(path, ignored=ignored)) if path.is_dir() else [path]
+    for warning in describe_ignored(ignored):
+        logger.warning("Warning: %s: %s", path, warning)
 
 
 def as_sequence(images: Images) -> Sequence[ImageLike]:
@@ -43,26 +52,16 @@ def as_sequence(images: Images) -> Sequence[ImageLike]:
     return list(images)
 
 
-def as_image(image: ImageLike) -> Image.Image:
-    if isinstance(image, str | os.PathLike):
-        return read_image(Path(image).expanduser())
-    try:
-        return to_rgb(
-            ImageOps.exif_transpose(image) if isinstance(image, Image.Image) else _from_array(np.asarray(image))
-        )
-    except (OSError, ValueError, TypeError) as error:
-        raise InputError(f"Cannot use an image: {first_line(error)}.") from error
-
-
-def _from_array(array: np.ndarray) -> Image.Image:
-    if array.ndim == 3 and array.shape[-1] == 1:
-        array = array[..., 0]
-    if not array.size or not (array.ndim == 2 or (array.ndim == 3 and array.shape[-1] in (3, 4))):
-        raise ValueError(f"its shape is {array.shape}, not (height, width) or (height, width, 3)")
-    if array.dtype == np.uint16:
-        array = array / np.iinfo(np.uint16).max
-    white = 1 if array.dtype.kind in "bf" else 255
-    if not 0 <= array.min() <= array.max() <= white:
-        span = f"{array.min():g} to {array.max():g}"
-        raise ValueError(f"its values run from {span}. Give integers from 0 to 255, or floats from 0 to 1")
-    return Image.fromarray(np.round(array * (255 / white)).astype(np.uint8))
+def labelled_images(source: Any) -> tuple[Sequence[Path], list[str]]:
+    """The images and labels of a table, or of a folder of class folders. Of `train` and `test`, it reads `train`."""
+    require(isinstance(source, str | os.PathLike), "These images need labels. Give those too, or a folder or a table.")
+    path = Path(source).expanduser()
+    require(path.exists(), f"{source} does not exist. Give a folder with a subfolder for each class, or a table.")
+    root = path if path.is_dir() else path.parent
+    request = Request(root.resolve(), "train", None if path.is_dir() else root.resolve() / path.name)
+    dataset = (list_csv if request.table else list_class_folders)(request).to_dataset(root)
+    for warning in dataset.warnings:
+        logger.warning("Warning: %s", warning)
+    empty = [name for name, own in zip(dataset.class_names, dataset.members, strict=True) if not len(own)]
+    require(not empty, f"The class folders {abridge(empty)} hold no images. Add some, or remove those folders.")
+    return [root / name for name in dataset.ids], [dataset.class_names[label] for label in dataset.labels]

@@ -11,12 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from cdfsl_jax.classifier import version_1
-from cdfsl_jax.classifier.images import ImageLike, as_image
 from cdfsl_jax.classifier.version_1 import POOL_LOGITS, POOL_SIGNATURES
 from cdfsl_jax.core.cache import digest
 from cdfsl_jax.core.errors import InputError, require
 from cdfsl_jax.core.method import Task, as_predictor, by_path, needed_paths, with_only
 from cdfsl_jax.data.episodes import EpisodeConfig, EpisodeImages
+from cdfsl_jax.data.reading import ImageLike, Reading
 from cdfsl_jax.data.views import AUGMENTED_VIEWS, views_of
 from cdfsl_jax.engine.batches import prefetch_batches, progress_bar, stack_filled
 from cdfsl_jax.engine.encoder import Encoder, build_method, rows_of
@@ -45,6 +45,7 @@ class TaskModel:
     backbones: Sequence[Backbone]
     class_names: tuple[str, ...]
     sizes: Sizes
+    reading: Reading
 
     def __post_init__(self) -> None:
         way = len(self.class_names)
@@ -181,7 +182,7 @@ class TaskModel:
         return AUGMENTED_VIEWS if self.method.augment else 1
 
     def _views(self, image: ImageLike, augment_seed: Sequence[int] = ()) -> list[Any]:
-        return views_of([as_image(image)], self.experiment.data.view, self._sides, augment_seed)
+        return views_of([self.reading.read(image)], self.experiment.data.view, self._sides, augment_seed)
 
     def _encode(self, load: Callable[[int], list[Any]], images: int, views: int, title: str, progress: bool) -> Any:
         with progress_bar(title, images * views, 0, progress) as bar:

@@ -16,6 +16,7 @@ from cdfsl_jax.core.errors import InputError, abridge, require
 from cdfsl_jax.core.files import read_versioned, write_json, write_whole
 from cdfsl_jax.core.plugins import plugins_in
 from cdfsl_jax.core.settings import with_stored_positions
+from cdfsl_jax.data.reading import Reading
 from cdfsl_jax.data.sources import DataConfig
 from cdfsl_jax.engine.experiment import Experiment
 from cdfsl_jax.models.loading import ModelConfig, load_backbone
@@ -77,7 +78,7 @@ def open_classifier(
         settings, checksums = with_stored_positions(description["settings"]), description["weights_sha256"]
         classes, names = np.array(description["classes"]), tuple(description["descriptions"])
         sizes, view = Sizes(description["labelled"], description["unlabelled"]), description["view"]
-        plugins = plugins_in(settings)
+        plugins, reading = plugins_in(settings), Reading.from_dict(description.get("reading"))
     except (KeyError, TypeError, AttributeError, AssertionError) as error:
         raise InputError(damaged(folder)) from error
     require(
@@ -93,7 +94,7 @@ def open_classifier(
         _pinned_backbone(*arguments)
         for arguments in zip(("model", "partner"), experiment.models(), checksums, strict=False)
     ]
-    task_model = TaskModel(experiment, backbones, names, sizes)
+    task_model = TaskModel(experiment, backbones, names, sizes, reading)
     arrays = version_1.migrate(arrays, task_model.stored) if description["format"] == 1 else arrays
     shapes = {name: list(array.shape) for name, array in arrays.items() if not name.startswith("unlabelled/")}
     is_whole = shapes == {name: shape for name, (_, shape, _) in task_model.stored.items()}

@@ -1,7 +1,8 @@
 """usage: cdfsl check-data NAME ROOT [--sheet=FILE.png] [--quick] [--split=SPLIT] [--table=FILE]
+                        [--bands=R,G,B] [--range=BLACK,WHITE]
 
 Lists the classes beside the expected ones, the shots that are possible, and unreadable and duplicate images.
-NAME, ROOT, --split and --table are the data.* keys of a config.
+NAME, ROOT, --split, --table, --bands and --range are the data.* keys of a config.
 
   --sheet  also draw a few images of each class
   --quick  do not read the images
@@ -20,7 +21,8 @@ from cdfsl_jax.data.sources import DataConfig
 
 
 def run(argv: Sequence[str]) -> None:
-    values, arguments, _ = read_arguments(__doc__, argv, sheet="", split="auto", table="", quick=False)
+    keys = {"split": "auto", "table": "", "bands": "", "range": "auto"}
+    values, arguments, _ = read_arguments(__doc__, argv, None, sheet="", quick=False, **keys)
     require(len(arguments) in (1, 2), "Give a name and a folder, as in: cdfsl check-data eurosat data/EuroSAT")
     sheet = Path(values.sheet).expanduser()
     require(
@@ -28,7 +30,7 @@ def run(argv: Sequence[str]) -> None:
         f"--sheet cannot be {sheet}. Name a .png or .jpg file in a folder that exists.",
     )
     name, root = (*arguments, "")[:2]
-    config = DataConfig(name, root, split=values.split, table=values.table)
+    config = DataConfig(name, root, **{key: getattr(values, key) for key in keys})
 
     splits, absent = data_check.load_splits(config)
     for split, dataset in splits.items():

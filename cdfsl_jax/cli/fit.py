@@ -1,7 +1,8 @@
-"""usage: cdfsl fit FOLDER --out=DIR [--descriptions=FILE.csv] [--unlabelled=FOLDER] [--overwrite]
+"""usage: cdfsl fit FOLDER_OR_TABLE --out=DIR [--descriptions=FILE.csv] [--unlabelled=FOLDER] [--overwrite]
                  [--config=FILE[:preset] --config.KEY=VALUE ...]
 
-Makes a classifier from a folder with one subfolder of examples for each class.
+Makes a classifier from a folder with one subfolder of examples for each class, or from a table with the
+columns path and label.
 
   --out           the folder to save it in
   --descriptions  a table with the columns class and name, for classes whose folder names say little
@@ -18,11 +19,13 @@ from ml_collections import ConfigDict
 
 from cdfsl_jax.classifier import storage
 from cdfsl_jax.classifier.diagnosis import LeaveOneOut
-from cdfsl_jax.classifier.estimator import Classifier, labelled_folder
+from cdfsl_jax.classifier.estimator import Classifier
+from cdfsl_jax.classifier.images import labelled_images
 from cdfsl_jax.cli.arguments import read_arguments
 from cdfsl_jax.config import load_config, to_experiment
 from cdfsl_jax.core.errors import counted, require
 from cdfsl_jax.data.csv_table import new_names
+from cdfsl_jax.data.sources import DataConfig
 
 _MAX_LISTED = 10
 
@@ -34,7 +37,7 @@ def run(argv: Sequence[str]) -> None:
     experiment, out = to_experiment(config), Path(values.out).expanduser()
     storage.check_destination(out, values.overwrite)
 
-    images, labels = labelled_folder(arguments[0])
+    images, labels = labelled_images(arguments[0])
     descriptions = None
     if values.descriptions:
         classes, table = sorted(set(labels)), Path(values.descriptions).expanduser()
@@ -52,6 +55,8 @@ def run(argv: Sequence[str]) -> None:
         seed=experiment.seed,
         execution=experiment.execution,
         progress=True,
+        bands=experiment.data.bands,
+        range=experiment.data.range,
     )
     classifier.fit(images, labels, unlabelled=values.unlabelled or None).save(out, overwrite=values.overwrite)
     print(f"Saved a classifier of {len(classifier.classes_)} classes, from {len(images):,} examples, in {out}.")
@@ -64,7 +69,7 @@ def _load(values: Any) -> ConfigDict:
     require("method" in config, f"{values.config} describes no method. Use a config such as configs/fast.py.")
     # The folder takes the place of these keys, so no flag may seem to set them.
     del config.episodes
-    config.data = {"view": config.data.view}
+    config.data = {key: config.data.get(key, getattr(DataConfig, key)) for key in ("view", "bands", "range")}
     return config
 
 

@@ -35,13 +35,13 @@ def run(argv: Sequence[str]) -> None:
         out.suffix.lower() == ".csv" and out.parent.is_dir() and not out.is_dir(),
         f"--out cannot be {out}. Name a .csv file in a folder that exists.",
     )
-    total = sum(1 for _ in find_images(*sources))
+    total = len(images := list(map(str, find_images(*sources))))
     require(total, f"There are no images in {abridge(sources)}. Check the path.")
     model, arrays, classes = open_classifier(Path(folder), values.model, values.partner, values.trust_plugins)
 
     def readable() -> Iterator[tuple[Any, np.ndarray]]:
         with progress_bar(counted(total, "image", "images"), total, 0, visible=True) as bar:
-            for image, row in model.probabilities(arrays, find_images(*sources)):
+            for image, row in model.probabilities(arrays, images):
                 if isinstance(row, InputError):
                     bar.write(str(row), file=sys.stderr)
                 else:

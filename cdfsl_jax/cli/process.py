@@ -1,6 +1,7 @@
 """A command's process: its settings, its logging, and a prompt end when it fails or a scheduler asks."""
 
 import gc
+import io
 import logging
 import os
 import signal
@@ -40,6 +41,8 @@ def start_up_quickly() -> None:
 def exit_after(command: Callable[[Sequence[str]], None]) -> NoReturn:
     """Runs a command on this process's arguments. What the user can cure ends in a message, not a traceback."""
     _configure_logging()
+    if isinstance(sys.stdout, io.TextIOWrapper):  # The locale may lack the letters of a class name.
+        sys.stdout.reconfigure(errors="backslashreplace")
     start_up_quickly()
     exit_on_sigterm()
     try:
@@ -64,7 +67,8 @@ def _configure_logging() -> None:
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     # Images that are too large or have too many bands get a message of ours.
     warnings.simplefilter("ignore", Image.DecompressionBombWarning)
-    logging.getLogger("PIL").setLevel(logging.CRITICAL)
+    for library in ("PIL", "tifffile"):
+        logging.getLogger(library).setLevel(logging.CRITICAL)
     logger = logging.getLogger("cdfsl_jax")
     logger.addHandler(logging.StreamHandler())
     logger.setLevel(logging.INFO)

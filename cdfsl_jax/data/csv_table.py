@@ -13,7 +13,7 @@ from cdfsl_jax.data.listing import SPLIT_NAMES, Listing, Request
 from cdfsl_jax.data.locating import search
 from cdfsl_jax.data.matching import PathFinder
 from cdfsl_jax.data.scanning import composed
-from cdfsl_jax.data.tables import read_exact_table, unique_labels
+from cdfsl_jax.data.tables import WORKBOOKS, read_exact_table, unique_labels
 
 _COLUMNS = {
     "path": ("file", "filename", "filepath", "image", "image path", "image name", "image file", "image id", "img"),
@@ -35,7 +35,7 @@ def list_csv(request: Request) -> Listing:
     require(
         all(paths.values()),
         f"{table} names images that are not under {request.root}: {abridge((i for i in paths if not paths[i]), 3)}. "
-        "Correct those rows, or set data.root to the images' folder and data.table to the table.",
+        "Correct those rows, or move the table. A run can also have the images in data.root and it in data.table.",
     )
     files: dict[str, list[str]] = {}
     for image, label in labels.items():
@@ -53,11 +53,17 @@ def _loosely(label: str) -> str:
     return " ".join(unicodedata.normalize("NFKC", label).casefold().replace("_", " ").rstrip(".").split())
 
 
+def tables_among(files: list[str]) -> list[str]:
+    """Workbooks count only where there is no CSV file, and not the lock files that Excel puts beside them."""
+    texts = [name for name in files if name.lower().endswith((".csv", ".tsv"))]
+    return texts or [name for name in files if name.lower().endswith(WORKBOOKS) and not name.startswith("~$")]
+
+
 def _find_table(request: Request) -> Path:
     def find(folder: Path, folders: list[str], files: list[str]) -> Path | None:
-        tables = [name for name in files if name.lower().endswith((".csv", ".tsv"))]
+        tables = tables_among(files)
         chosen = [name for name in tables if Path(name).stem.lower() in SPLIT_NAMES[request.split]] or tables
-        require(len(chosen) <= 1, f"{folder} holds {abridge(tables)}. Set data.table to the one with the labels.")
+        require(len(chosen) <= 1, f"{folder} holds {abridge(tables)}. Give the one with the labels.")
         return folder / chosen[0] if chosen else None
 
     if table := search(request.root, find, depth=0):

@@ -1,10 +1,12 @@
 """The record that every source of images provides."""
 
 import hashlib
+import heapq
 import json
 import os
+import zlib
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -13,7 +15,7 @@ from PIL import Image
 
 from cdfsl_jax.core.cache import remembered, short_digest, stamp
 from cdfsl_jax.core.errors import InputError
-from cdfsl_jax.data.decoding import read_image
+from cdfsl_jax.data.reading import SAMPLE, Reading, has_deep_suffix
 from cdfsl_jax.data.scanning import file_name
 
 _SMALL_BYTES = 100_000
@@ -25,15 +27,25 @@ class ImageFiles:
 
     root: Path
     names: Sequence[str]
+    reading: Reading = field(default_factory=Reading)
 
     def __call__(self, index: int) -> Image.Image:
-        return read_image(self.path(index))
+        return self.reading.read(self.path(index))
 
     def path(self, index: int) -> Path:
         return self.root / self.names[index]
 
     def subset(self, indices: np.ndarray) -> "ImageFiles":
-        return ImageFiles(self.root, [self.names[index] for index in indices])
+        return replace(self, names=[self.names[index] for index in indices])
+
+    def sample(self) -> list[Path]:
+        """To settle a range on. Names and then contents choose it, so that folders, labels and order play no part."""
+        ranks = {name: zlib.crc32(ascii(file_name(name)).encode()) for name in filter(has_deep_suffix, self.names)}
+        last = max(heapq.nsmallest(SAMPLE, ranks.values()), default=0)
+        paths = {self.root / name: rank for name, rank in ranks.items() if rank <= last}
+        tied = [path for path, rank in paths.items() if rank == last and path.is_file()]
+        tied.sort(key=lambda path: zlib.crc32(path.read_bytes()) if len(tied) > 1 else 0)
+        return [*(path for path, rank in paths.items() if rank < last), *tied][:SAMPLE]
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,6 +81,11 @@ class Dataset:
         counts = np.bincount(self.labels, minlength=len(self.class_names))
         return np.split(np.argsort(self.labels, kind="stable"), np.cumsum(counts)[:-1])
 
+    @property
+    def reading(self) -> Reading:
+        """How its files become pixels."""
+        return getattr(self.load, "reading", None) or Reading()
+
     def fingerprint(self) -> str:
         """Covers what decides the episodes. That leaves out the pixels."""
         file_names = [file_name(image) for image in self.ids]
@@ -77,7 +94,7 @@ class Dataset:
     def identity(self, index: int) -> bytes:
         """Changes whenever the image does. A file is not read for it."""
         if isinstance(self.load, ImageFiles) and (path := self.load.path(index)).is_file():
-            return os.fsencode(stamp(path))
+            return os.fsencode(f"{stamp(path)} {self.reading}")
         if isinstance(self.load, Embeddings):
             return self.load.vectors[index].tobytes()
         image = self.load(index)
@@ -94,12 +111,17 @@ class Dataset:
 
     def with_classes(self, kept: Sequence[int]) -> "Dataset":
         """Only the classes with these labels, which are numbered anew."""
-        images = np.concatenate([self.members[label] for label in kept])
+        return replace(
+            self.with_images(np.concatenate([self.members[label] for label in kept])),
+            class_names=tuple(self.class_names[label] for label in kept),
+            labels=np.repeat(np.arange(len(kept)), [len(self.members[label]) for label in kept]),
+        )
+
+    def with_images(self, images: np.ndarray) -> "Dataset":
         load = self.load
         return replace(
             self,
-            class_names=tuple(self.class_names[label] for label in kept),
-            labels=np.repeat(np.arange(len(kept)), [len(self.members[label]) for label in kept]),
+            labels=self.labels[images],
             ids=tuple(self.ids[image] for image in images),
             load=load.subset(images) if isinstance(load, ImageFiles | Embeddings) else lambda i: load(int(images[i])),
         )

@@ -1,90 +1,135 @@
-"""Image files to 8-bit RGB, as a viewer would show them."""
+"""A file of any format, to an 8-bit Pillow image or else to a `Raster`."""
 
-from contextlib import suppress
-from pathlib import Path
+import io
 from typing import IO
 
 import numpy as np
-from PIL import Image, ImageOps, TiffImagePlugin, UnidentifiedImageError
+from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL.TiffImagePlugin import BITSPERSAMPLE, PHOTOMETRIC_INTERPRETATION, SAMPLESPERPIXEL, TiffImageFile
 
-from cdfsl_jax.core.errors import InputError, first_line
+from cdfsl_jax.data import instruments
+from cdfsl_jax.data.raster import MAX_PIXELS, TOO_LARGE, Raster, check_size
 
-MAX_PIXELS = 120_000_000
-_TOO_LARGE = f"it has more than {MAX_PIXELS // 10**6} megapixels"
-_ZERO_IS_WHITE = 0
+Decoded = Image.Image | Raster
+DOUBT = "cdfsl_jax.doubt"
+"""The key in an image's `info` of what the user should hear about it."""
+_HEADER_BYTES = 512
+_ZERO_IS_WHITE, _ORIENTATION = 0, 274
+_END_OF_JPEG, _JPEG_2000_SIZES = b"\xff\xd9", b"\xff\x4f\xff\x51"
 
 
-def read_image(path: Path) -> Image.Image:
+def decode(file: IO[bytes], name: str, has_bands: bool = False, deep_colour: bool = True) -> Decoded:
+    """Without `deep_colour`, 16-bit colour is left to Pillow, which keeps the high bytes."""
+    header = file.read(_HEADER_BYTES)
+    file.seek(0)
+    if header.startswith(b"\x93NUMPY"):
+        return instruments.read_npy(file, has_bands)
+    if header[128:132] == b"DICM":
+        return instruments.read_dicom(file)
     try:
-        with path.open("rb") as file:
-            return decode_image(file, str(path))
-    except OSError as error:
-        raise _unreadable(str(path), error.strerror or first_line(error)) from error
-
-
-def decode_image(file: IO[bytes], name: str) -> Image.Image:
-    try:
-        with Image.open(file) as image:
-            if image.width * image.height > MAX_PIXELS:
-                raise ValueError(_TOO_LARGE)
-            if isinstance(image, TiffImagePlugin.TiffImageFile):
-                _refuse_hidden_bands(image)
-            ImageOps.exif_transpose(image, in_place=True)
-            return to_rgb(image)
-    except UnidentifiedImageError as error:
-        bands = _tiff_bands(file)
-        reason = _too_many_bands(bands) if bands > 1 else "it is damaged, or not in a format such as JPEG or PNG"
-        raise _unreadable(name, reason) from error
+        image = Image.open(file)
     except Image.DecompressionBombError as error:
-        raise _unreadable(name, _TOO_LARGE) from error
-    except Exception as error:  # Pillow's decoders raise many kinds of exception for a damaged file.
-        raise _unreadable(name, first_line(error)) from error
-
-
-def to_rgb(image: Image.Image) -> Image.Image:
-    """Deep images are scaled from their full range, where Pillow would clip them. Transparency shows white."""
-    if image.mode.startswith(("I", "F")):
-        tiff_tags = getattr(image, "tag_v2", {})
-        bits = min(tiff_tags.get(TiffImagePlugin.BITSPERSAMPLE, (16,))[0], 16)
-        values, white = np.asarray(image, np.float32), 1 if image.mode == "F" else 2**bits - 1
-        if not 0 <= values.min() <= values.max() <= white:
-            raise ValueError(f"its values run from {values.min():g} to {values.max():g}, outside 0 to {white}")
-        if tiff_tags.get(TiffImagePlugin.PHOTOMETRIC_INTERPRETATION) == _ZERO_IS_WHITE:
-            values = white - values  # Pillow does this only for 8 bits.
-        image = Image.fromarray(np.round(values * (255 / white)).astype(np.uint8))
-    if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image.convert("RGB")
-
-
-def _refuse_hidden_bands(image: TiffImagePlugin.TiffImageFile) -> None:
-    """Pillow opens some multispectral files as their first band, and says nothing."""
-    if len(image.getbands()) >= 3:
-        return
-    if (bands := image.tag_v2.get(TiffImagePlugin.SAMPLESPERPIXEL, 1)) > len(image.getbands()):
-        raise ValueError(_too_many_bands(bands))
-    if image.is_animated:
-        first_size = image.size
-        image.seek(1)
-        if image.size == first_size:  # Smaller pages are only previews.
-            raise ValueError(_too_many_bands(image.n_frames))
-        image.seek(0)
-
-
-def _tiff_bands(file: IO[bytes]) -> int:
-    """The number of bands of a TIFF that Pillow cannot open, or 0 for anything else."""
-    with suppress(Exception):
+        raise ValueError(TOO_LARGE) from error
+    except UnidentifiedImageError:
         file.seek(0)
-        tags = TiffImagePlugin.ImageFileDirectory_v2(file.read(8))
-        file.seek(tags.next)
-        tags.load(file)
-        return int(tags[TiffImagePlugin.SAMPLESPERPIXEL])
-    return 0
+        return _beyond_pillow(file, name, header, has_bands)
+    if image.width * image.height > MAX_PIXELS:
+        raise ValueError(TOO_LARGE)
+    if isinstance(image, TiffImageFile) and (has_bands or _holds_more(image, deep_colour)):
+        file.seek(0)
+        return instruments.read_tiff(file, has_bands)
+    if deep_colour and (raster := _deep_colour(image, file, header)):
+        return raster
+    if image.format != "MPO" and getattr(image, "is_animated", False):
+        image.info[DOUBT] = "is a volume, a time series or an animation, and only its first frame is used"
+    try:
+        ImageOps.exif_transpose(image, in_place=True)
+    except OSError:
+        if image.format != "JPEG" or not (whole := _with_end_marker(file)):
+            raise
+        return whole
+    return from_pillow(image)
 
 
-def _too_many_bands(bands: int) -> str:
-    return f"it has {bands} bands in a form that cannot be read as grey, RGB or CMYK"
+def from_pillow(image: Image.Image) -> Decoded:
+    """Pillow would clip deep grey when it converts it."""
+    if not image.mode.startswith(("I", "F")):
+        return image
+    tags = getattr(image, "tag_v2", {})
+    bits = min(tags.get(BITSPERSAMPLE, (16,))[0], 16)
+    values, white = np.asarray(image)[..., None], 1 if image.mode == "F" else 2**bits - 1
+    if tags.get(PHOTOMETRIC_INTERPRETATION) == _ZERO_IS_WHITE:
+        values = white - values  # Pillow does this only for 8 bits.
+    return Raster(values, white, is_stated=bits < 16)
 
 
-def _unreadable(name: str, reason: str) -> InputError:
-    return InputError(f"Cannot use the image {name}: {reason}. Replace it, then run the same command again.")
+def is_plain_png(header: bytes) -> bool:
+    return header.startswith(b"\x89PNG") and header[24:25] != b"\x10"
+
+
+def _beyond_pillow(file: IO[bytes], name: str, header: bytes, has_bands: bool) -> Decoded:
+    if header.startswith((b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")):
+        return instruments.read_tiff(file, has_bands)
+    if name.lower().endswith((".dcm", ".dicom")):  # Old ones have no preamble.
+        return instruments.read_dicom(file)
+    if header[4:8] != b"ftyp":
+        raise ValueError("it is damaged, or not in a format such as JPEG or PNG")
+    import pillow_heif
+
+    heif = pillow_heif.open_heif(file)
+    check_size((*heif.size, 4), np.dtype(np.uint8))
+    return heif.to_pillow()
+
+
+def _holds_more(image: TiffImageFile, deep_colour: bool) -> bool:
+    """Pillow silently opens some multispectral files as their first band, and deep ones as their high bytes."""
+    tags, is_grey = image.tag_v2, len(image.getbands()) < 3
+    if deep_colour and max(tags.get(BITSPERSAMPLE, (1,))) > 8 and image.mode != "CMYK":
+        return True
+    if not is_grey or not image.is_animated:
+        return is_grey and tags.get(SAMPLESPERPIXEL, 1) > len(image.getbands())
+    first_size = image.size
+    image.seek(1)
+    is_stack = image.size == first_size  # Smaller pages are only previews.
+    image.seek(0)
+    return is_stack
+
+
+def _deep_colour(image: Image.Image, file: IO[bytes], header: bytes) -> Raster | None:
+    """The files whose values Pillow would cut or rescale."""
+    shape, bits = (image.height, image.width, len(image.getbands())), 0
+    if image.format == "PPM" and header[:2] in (b"P5", b"P6") and (image.mode == "I" or image.tile[0][0] == "ppm"):
+        _, _, offset, arguments = image.tile[0]
+        if (white := arguments[-1] if isinstance(arguments, tuple) else 65535) > 255:
+            file.seek(offset)
+            return Raster(np.frombuffer(file.read(), ">u2", int(np.prod(shape))).reshape(shape), white, white < 65535)
+    elif image.format == "PNG" and image.mode in ("RGB", "RGBA") and not is_plain_png(header):
+        bits = 16
+    elif image.format == "JPEG2000" and _JPEG_2000_SIZES in header:
+        bits = header[header.index(_JPEG_2000_SIZES) :].ljust(43, b"\0")[42] % 128 + 1
+    if bits <= 8:
+        return None
+    import imagecodecs
+
+    check_size(shape, np.dtype(np.uint16))
+    file.seek(0)
+    values = np.atleast_3d(
+        (imagecodecs.png_decode if image.format == "PNG" else imagecodecs.jpeg2k_decode)(file.read())
+    )
+    orientation = image.getexif().get(_ORIENTATION, 1) if "exif" in image.info else 1
+    return Raster(values, 2**bits - 1, bits < 15, None, values.shape[2] in (2, 4), orientation)
+
+
+def _with_end_marker(file: IO[bytes]) -> Image.Image | None:
+    """A decoder fills in missing data without a word. If none is missing, what follows the data changes no pixel."""
+    file.seek(0)
+    content = file.read().removesuffix(b"\xff")
+    noise = b"".join(bytes(range(90, 154)) + bytes([0xFF, 0xD0 + restart]) for restart in range(8))
+    try:
+        first, second = (
+            ImageOps.exif_transpose(Image.open(io.BytesIO(content + end + _END_OF_JPEG))) for end in (b"", noise)
+        )
+    except OSError:
+        return None
+    first.info[DOUBT] = "lacks the end marker of a JPEG, but its picture is whole"
+    return first if first.tobytes() == second.tobytes() else None

@@ -8,7 +8,7 @@ from functools import cache, cached_property
 from pathlib import Path
 
 from cdfsl_jax.core.errors import InputError, abridge
-from cdfsl_jax.data.scanning import composed, images_under, is_image, join, list_folder, walk
+from cdfsl_jax.data.scanning import composed, images_among, images_under, is_image, is_picture, join, list_folder, walk
 
 
 def stem(path: str) -> str:
@@ -26,7 +26,7 @@ def finder_by_stem(root: Path, start: Path, wanted: Collection[str]) -> Callable
     found: dict[str, str] = {}
     for folder in [*(f for f in (start, *start.parents) if root in f.parents), root]:
         paths = [path for path in images_under(root, folder.relative_to(root).as_posix()) if stem(path) in stems]
-        for path in sorted(paths, key=lambda path: path.count("/")):
+        for path in sorted(paths, key=lambda path: (not is_picture(path), path.count("/"))):
             found.setdefault(stem(path), path)  # Some downloads hold every image twice.
         if found:
             break
@@ -61,15 +61,14 @@ class PathFinder:
         return _by_stem(
             join(folder, name)
             for folder in self._find_folders(listed_folder)
-            for name in list_folder(self._root / folder)[1]
-            if is_image(name)
+            for name in _images_in(self._root / folder)
         )
 
     def _find_folders(self, listed: str) -> list[str]:
         """The folder as it is listed; or else those whose paths end most like it; or else the root."""
         for base in (self._root, self._table.parent):
             # Path.is_dir would raise for a folder in another user's home.
-            if os.path.isdir(base / listed) and any(map(is_image, list_folder(base / listed)[1])):  # noqa: PTH112
+            if os.path.isdir(base / listed) and _images_in(base / listed):  # noqa: PTH112
                 return [Path(os.path.relpath(base / listed, self._root)).as_posix()]
         if not listed:
             return ["."]
@@ -95,6 +94,10 @@ class PathFinder:
         return _by_stem(images_under(self._root))
 
 
+def _images_in(folder: Path) -> list[str]:
+    return images_among(folder, list_folder(folder)[1])
+
+
 def _by_stem(paths: Iterable[str]) -> dict[str, list[str]]:
     index: dict[str, list[str]] = {}
     for path in paths:
@@ -106,7 +109,8 @@ def _called(name: str, index: dict[str, list[str]]) -> list[str]:
     """The files of exactly that name; or else in another letter case, or with any suffix if the name has none."""
     paths = index.get(stem(name), [])
     exact = [path for path in paths if path.rpartition("/")[2] == name]
-    return exact or [path for path in paths if not is_image(name) or _from_the_end(path)[0] == _folded(name)]
+    alike = [path for path in paths if not is_image(name) or _from_the_end(path)[0] == _folded(name)]
+    return exact or list(filter(is_picture, alike)) or alike
 
 
 def _from_the_end(path: str) -> list[str]:

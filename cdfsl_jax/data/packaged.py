@@ -1,6 +1,5 @@
 """Data sets that other libraries hold: `tfds:NAME`, and scikit-learn's `digits`."""
 
-import io
 import threading
 from typing import Any
 
@@ -9,14 +8,14 @@ from PIL import Image
 
 from cdfsl_jax.core.errors import InputError, abridge, first_line, require
 from cdfsl_jax.data.dataset import Dataset
-from cdfsl_jax.data.decoding import decode_image
 from cdfsl_jax.data.listing import SPLIT_NAMES
+from cdfsl_jax.data.reading import Reading
 
 _WORDS = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine")
 _FULL_INK = 16
 
 
-def load_tfds(name: str, data_dir: str, split: str) -> Dataset:
+def load_tfds(name: str, data_dir: str, split: str, reading: Reading) -> Dataset:
     """A prepared set in the array_record format. `split` is `all`, one of its own, or such as `train+test`."""
     try:
         import tensorflow_datasets as tfds
@@ -47,12 +46,12 @@ def load_tfds(name: str, data_dir: str, split: str) -> Dataset:
     used, labels = np.unique(labels[labelled], return_inverse=True)
     names = builder.info.features[label_key].names
     ids = tuple(f"{split}:{index}" for index in labelled)
-    reading = threading.Lock()  # The reader opens its files lazily, and is not safe across threads.
+    lock = threading.Lock()  # The reader opens its files lazily, and is not safe across threads.
 
     def load(index: int) -> Image.Image:
-        with reading:
+        with lock:
             encoded = records[int(labelled[index])][image_key]
-        return decode_image(io.BytesIO(bytes(encoded)), f"{ids[index]} of tfds:{name}")
+        return reading.read(bytes(encoded), f"the image {ids[index]} of tfds:{name}")
 
     unlabelled = len(records) - len(labelled)
     warnings = (f"{unlabelled:,} images have no label and are left out.",) if unlabelled else ()

@@ -1,17 +1,23 @@
 """Chooses a data set by name."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
+
+import numpy as np
 
 from cdfsl_jax.core.errors import require, require_choice
 from cdfsl_jax.core.plugins import PLUGIN_EXAMPLE, import_plugin, is_plugin
 from cdfsl_jax.data.benchmarks import BENCHMARKS
 from cdfsl_jax.data.csv_table import list_csv, rename_classes
-from cdfsl_jax.data.dataset import Dataset
+from cdfsl_jax.data.dataset import Dataset, ImageFiles
 from cdfsl_jax.data.features import read_features
 from cdfsl_jax.data.file_lists import list_json
-from cdfsl_jax.data.listing import SPLIT_NAMES, Request, list_class_folders
+from cdfsl_jax.data.folders import list_class_folders
+from cdfsl_jax.data.listing import SPLIT_NAMES, Request
 from cdfsl_jax.data.packaged import load_digits, load_tfds
+from cdfsl_jax.data.reading import Reading
+from cdfsl_jax.data.scanning import is_picture
 from cdfsl_jax.data.views import VIEWS
 
 _READERS = {"folder": list_class_folders, "csv": list_csv, "json": list_json}
@@ -31,11 +37,18 @@ class DataConfig:
     """A table or list of labels that is not under the root."""
     class_names: str = ""
     """A table with the columns `class` and `name`, which renames classes."""
+    bands: str = ""
+    """Of multispectral images, those to show as red, green and blue, counted from 1, as in `4,3,2`."""
+    range: str = "auto"
+    """Of images with more than 8 bits, the values of black and white, as in `0,4095`."""
 
     def __post_init__(self) -> None:
         require_choice("data.view", self.view, VIEWS)
         for field in ("root", "table", "class_names"):
             object.__setattr__(self, field, str(getattr(self, field)))  # Callers may pass a Path.
+        for field in ("bands", "range"):
+            object.__setattr__(self, field, _as_key(getattr(self, field)))
+        Reading.of(self.bands, self.range)
         if self.name.startswith(_TFDS) or is_plugin(self.name):
             return
         names = ["digits", *_READERS, FEATURES, *BENCHMARKS, "tfds:NAME", PLUGIN_EXAMPLE]
@@ -55,19 +68,39 @@ class DataConfig:
         return next((split for split, names in SPLIT_NAMES.items() if self.split in names), "test")
 
 
+def _as_key(numbers: Any) -> str:
+    """Callers may pass a number or a sequence of them."""
+    return ",".join(map(str, np.ravel(numbers)))
+
+
 def load_dataset(config: DataConfig) -> Dataset:
-    """Lists the images. None is decoded until `Dataset.load` is called."""
-    dataset = _load_source(config)
+    """Lists the images. Only a sample of deep ones, for their range, is decoded before `Dataset.load` is called."""
+    return open_dataset(config, None)
+
+
+def open_dataset(config: DataConfig, stored: Reading | None) -> Dataset:
+    """`stored` is the reading of a run that has begun."""
+    reading = stored or Reading.of(config.bands, config.range)
+    dataset = _load_source(config, reading)
+    if isinstance(files := dataset.load, ImageFiles) and not is_plugin(config.name):
+        if not stored:
+            usual = files.reading  # A benchmark may know its bands, and their range.
+            reading = reading if reading.bands else replace(reading, bands=usual.bands, span=reading.span or usual.span)
+            reading = reading.settled(files.sample())
+        dataset = replace(dataset, load=replace(files, reading=reading))
+        if reading.as_version_1:
+            dataset = dataset.with_images(np.flatnonzero(list(map(is_picture, dataset.ids))))
     return rename_classes(dataset, _existing_file("class_names", config.class_names)) if config.class_names else dataset
 
 
-def _load_source(config: DataConfig) -> Dataset:
+def _load_source(config: DataConfig, reading: Reading) -> Dataset:
     if config.name in ("digits", FEATURES):
         require(config.standard_split() == "test", f"{config.name} has no splits. Leave data.split out.")
         return load_digits() if config.name == "digits" else read_features(_existing_file("root", config.root))
     if config.name.startswith(_TFDS):
         data_dir = config.root and str(Path(config.root).expanduser())
-        return load_tfds(config.name.removeprefix(_TFDS), data_dir, "all" if config.split == "auto" else config.split)
+        split = "all" if config.split == "auto" else config.split
+        return load_tfds(config.name.removeprefix(_TFDS), data_dir, split, reading)
     if is_plugin(config.name):
         return import_plugin("data.name", config.name)(config)
     if benchmark := BENCHMARKS.get(config.name):

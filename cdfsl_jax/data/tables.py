@@ -3,19 +3,25 @@
 import csv
 import io
 import itertools
+import logging
+import zipfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from cdfsl_jax.core.errors import InputError, abridge, require
+from cdfsl_jax.core.errors import InputError, abridge, first_line, require
 from cdfsl_jax.data.locating import letters
 
 MAX_TABLE_BYTES = 1 << 30
+WORKBOOKS = (".xlsx", ".xlsm")
+_MAX_WORKBOOK_BYTES = 200_000_000
 _SEPARATORS = ",;\t|"
 _MAX_ROWS_ABOVE_HEADER = 50
 # A last line of our own. A quote that never closes swallows it, and so shows that it swallowed rows too.
 _END = "\0end\0"
+
+logger = logging.getLogger(__name__)
 
 Columns = Mapping[str, Sequence[str]]
 """The columns to read, each with the other headings that it may have."""
@@ -29,19 +35,29 @@ class Row(NamedTuple):
 
 
 def read_text(path: Path) -> str:
+    """UTF-16 if a byte-order mark says so; else UTF-8 if it is that; else Windows-1252."""
+    from bs4 import UnicodeDammit
+
     require(path.stat().st_size <= MAX_TABLE_BYTES, f"{path} is larger than 1 GiB. Use a shorter table.")
-    require(
-        path.suffix.lower() not in (".xlsx", ".xls", ".ods", ".numbers"), f"{path} is a workbook. Save it as CSV UTF-8."
-    )
-    try:
-        return path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8 (in a spreadsheet: CSV UTF-8).") from error
+    decoded = UnicodeDammit(path.read_bytes(), user_encodings=["utf-8", "windows-1252"])
+    if (encoding := decoded.original_encoding) not in ("utf-8", None):
+        logger.warning("%s is read as %s. If its names come out wrong, save it as CSV UTF-8.", path, encoding)
+    return io.StringIO(decoded.unicode_markup, newline=None).read()
 
 
 def read_table(path: Path, *layouts: Columns) -> Iterator[Row]:
     """The rows under the first line that has all the columns of one of the layouts. Blank rows are left out."""
-    text = read_text(path)
+    suffix = path.suffix.lower()
+    require(suffix not in (".xls", ".ods", ".numbers"), f"{path} cannot be read. Save it as .xlsx or as CSV UTF-8.")
+    sheets = _read_workbook(path) if suffix in WORKBOOKS else {"": read_text(path)}
+    found = {name: rows for name, text in sheets.items() if (rows := _rows_under_header(path, text, layouts))}
+    wanted = " or ".join(", ".join(layout) for layout in layouts)
+    require(found, f"{path} has no header row with the columns {wanted}. Add one, or check that it is the right file.")
+    require(len(found) == 1, f"{path} has such a table in each of the sheets {abridge(found)}. Keep one.")
+    return next(iter(found.values()))
+
+
+def _rows_under_header(path: Path, text: str, layouts: Sequence[Columns]) -> Iterator[Row] | None:
     for separator in _SEPARATORS:
         reader = csv.reader(io.StringIO(f"{text}\n{_END}"), delimiter=separator, skipinitialspace=True)
         with suppress(csv.Error):  # Under the wrong separator, quotes can mean anything.
@@ -49,10 +65,25 @@ def read_table(path: Path, *layouts: Columns) -> Iterator[Row]:
                 for layout in layouts:
                     if places := _places(path, header, layout):
                         return _body(path, reader, header, places)
-    wanted = " or ".join(", ".join(layout) for layout in layouts)
-    raise InputError(
-        f"{path} has no header row with the columns {wanted}. Add one, or check that it is the right file."
-    )
+    return None
+
+
+def _read_workbook(path: Path) -> dict[str, str]:
+    """Each sheet as CSV text. A formula gives the value that was saved with it."""
+    import openpyxl
+
+    try:
+        with path.open("rb") as file:
+            size = sum(part.file_size for part in zipfile.ZipFile(file).infolist())
+            require(size <= _MAX_WORKBOOK_BYTES, "it unpacks to more than 200 MB")
+            texts = {}
+            for sheet in openpyxl.load_workbook(file, read_only=True, data_only=True).worksheets:
+                sheet.reset_dimensions()  # A formatted empty cell can make them vast.
+                csv.writer(text := io.StringIO()).writerows(sheet.iter_rows(values_only=True))
+                texts[sheet.title] = text.getvalue()
+            return texts
+    except Exception as error:  # openpyxl has no common base for its exceptions.
+        raise InputError(f"Cannot read the workbook {path}: {first_line(error)}. Save it as CSV UTF-8.") from error
 
 
 def read_exact_table(path: Path, columns: Columns) -> Iterator[Row]:

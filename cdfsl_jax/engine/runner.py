@@ -12,7 +12,8 @@ from cdfsl_jax.core.plugins import plugins_in
 from cdfsl_jax.core.settings import default_settings
 from cdfsl_jax.data.dataset import Dataset
 from cdfsl_jax.data.episodes import usable_classes
-from cdfsl_jax.data.sources import load_dataset
+from cdfsl_jax.data.reading import Reading
+from cdfsl_jax.data.sources import open_dataset
 from cdfsl_jax.engine.batches import progress_bar
 from cdfsl_jax.engine.checksums import Checksums
 from cdfsl_jax.engine.embedded import StandIn
@@ -101,10 +102,12 @@ def open_run(experiment: Experiment, path: Path) -> tuple[Experiment, Workdir, D
     if not (stored := directory.stored_config({})):
         for model in experiment.models():
             find_step(model.name)
-    dataset = usable_classes(load_dataset(experiment.data), experiment.episodes)
+    reading = Reading.from_dict(stored["inputs"]["data"].get("reading")) if stored else None
+    dataset = usable_classes(open_dataset(experiment.data, reading), experiment.episodes)
     experiment = replace(experiment, episodes=experiment.episodes.on(dataset))
     sizes = {"classes": len(dataset.class_names), "images": len(dataset.ids), "warnings": list(dataset.warnings)}
-    inputs = stored.get("inputs", {}) | {"data": {"fingerprint": dataset.fingerprint(), **sizes}}
+    data = {"fingerprint": dataset.fingerprint(), **sizes, "reading": (reading or dataset.reading).to_dict()}
+    inputs = stored.get("inputs", {}) | {"data": data}
     if stored and any(stored.get(role) != directory.settings.get(role) for role in ("model", "partner")):
         inputs |= _describe_models(directory.settings, [load_backbone(model) for model in experiment.models()])
     directory.stored_config(inputs)

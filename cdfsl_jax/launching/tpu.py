@@ -29,7 +29,7 @@ class Tpu:
 
     def launch(self) -> None:
         for path, text in self._scripts().items():
-            path.write_text(text, errors="surrogateescape")
+            path.write_text(text, "utf-8", errors="surrogateescape")
         statuses = [subprocess.run(command, check=False).returncode for command in self._commands()]
         require(not any(statuses), "A worker failed; see above. Launch again to run the rest.")
 

@@ -15,6 +15,7 @@ import optax
 from cdfsl_jax.core.errors import require
 from cdfsl_jax.core.settings import default_settings
 from cdfsl_jax.data.episodes import MAX_EPISODES, load_images, load_source_images, sample_episode
+from cdfsl_jax.data.reading import Reading
 from cdfsl_jax.engine.batches import prefetch_batches, progress_bar
 from cdfsl_jax.engine.processes import Shard, from_first, own_place
 from cdfsl_jax.engine.programs import always_compiling
@@ -23,7 +24,7 @@ from cdfsl_jax.models.backbone import Backbone
 from cdfsl_jax.models.loading import starting_backbone, variable_shapes
 from cdfsl_jax.models.pretrained import describe_head, model_folder, split_head, with_head
 from cdfsl_jax.training.settings import Pretraining, divide_classes
-from cdfsl_jax.training.store import CheckpointStore, claim, open_curves
+from cdfsl_jax.training.store import CheckpointStore, claim, open_curves, stored_reading
 from cdfsl_jax.training.trainer import LabelledEpisode, Trainer, TrainingState
 
 logger = logging.getLogger(__name__)
@@ -54,7 +55,7 @@ def pretrain(
         if team.index:
             return {}
         team = Shard()
-    job, results = _Job(settings, team, progress), {}
+    job, results = _Job(settings, team, progress, stored_reading(model_folder(root, shard.index))), {}
     with settings.model.precision(), always_compiling() if team.count > 1 else nullcontext():
         for index in shard.of(settings.training.models):
             if team.index:
@@ -70,9 +71,9 @@ def pretrain(
 class _Job:
     """What the models of one pre-training share: the data and the compiled step."""
 
-    def __init__(self, settings: Pretraining, team: Shard, show_progress: bool) -> None:
+    def __init__(self, settings: Pretraining, team: Shard, show_progress: bool, reading: Reading | None = None) -> None:
         self.settings, self.team, self.show_progress = settings, team, show_progress
-        self.training_classes, self.validation_classes = divide_classes(settings.data, settings.episodes)
+        self.training_classes, self.validation_classes = divide_classes(settings.data, settings.episodes, reading)
         for warning in self.training_classes.warnings:
             logger.warning("Warning: %s", warning)
         self.backbone = self.start_of(0)
@@ -96,7 +97,13 @@ class _Job:
         inputs = {"data": self.training_classes.fingerprint(), "weights": self.backbone.fingerprint()}
         facts = {"index": index, "steps": self.settings.steps, "images": len(self.training_classes.ids)}
         head = describe_head(split_head(self.variable_shapes)[1])
-        return {**self.settings.to_dict(), **facts, **head, "fingerprints": inputs}
+        return {
+            **self.settings.to_dict(),
+            **facts,
+            **head,
+            "fingerprints": inputs,
+            "reading": self.training_classes.reading.to_dict(),
+        }
 
     @cached_property
     def trainer(self) -> Trainer:

@@ -13,7 +13,8 @@ from cdfsl_jax.core.plugins import PLUGIN_EXAMPLE, is_plugin
 from cdfsl_jax.core.settings import check_seed, stored_settings
 from cdfsl_jax.data.dataset import Dataset
 from cdfsl_jax.data.episodes import EpisodeConfig, usable_classes
-from cdfsl_jax.data.sources import DataConfig, load_dataset
+from cdfsl_jax.data.reading import Reading
+from cdfsl_jax.data.sources import DataConfig, open_dataset
 from cdfsl_jax.methods import META_LEARNERS
 from cdfsl_jax.methods.meta.learner import MetaLearner
 from cdfsl_jax.models.loading import ModelConfig
@@ -90,13 +91,13 @@ class Pretraining:
         return stored_settings(self)
 
 
-def divide_classes(data: DataConfig, episodes: EpisodeConfig) -> tuple[Dataset, Dataset]:
+def divide_classes(data: DataConfig, episodes: EpisodeConfig, stored: Reading | None = None) -> tuple[Dataset, Dataset]:
     """Validation takes the data set's `val` split if that has classes of its own; else a fifth of the classes."""
     has_splits = data.name != "digits"
-    training = load_dataset(replace(data, split="train") if data.split == "auto" and has_splits else data)
+    training = open_dataset(replace(data, split="train") if data.split == "auto" and has_splits else data, stored)
     training, validation = usable_classes(training, episodes), None
     with suppress(InputError):  # Many sets have no such split. The warning below says what is used instead.
-        validation = load_dataset(replace(data, split="val"))
+        validation = open_dataset(replace(data, split="val"), training.reading)
     if validation and set(validation.class_names).isdisjoint(training.class_names):
         return training, usable_classes(validation, episodes)
 

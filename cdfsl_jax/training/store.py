@@ -14,12 +14,13 @@ import jax
 from cdfsl_jax.core.errors import InputError, first_line, require
 from cdfsl_jax.core.files import write_json
 from cdfsl_jax.core.settings import deciding_settings, default_settings, moved_keys, require_same_settings
+from cdfsl_jax.data.reading import Reading
 from cdfsl_jax.models import pretrained
 from cdfsl_jax.training.settings import Pretraining
 from cdfsl_jax.training.trainer import TrainingState
 
 _KEPT_CHECKPOINTS = 2
-_MAY_CHANGE = r"format|head\..*|steps|images|training\.(models|checkpoint_every|validation_episodes)"
+_MAY_CHANGE = r"format|head\..*|steps|images|reading.*|training\.(models|checkpoint_every|validation_episodes)"
 
 
 class CheckpointStore:
@@ -89,6 +90,12 @@ def claim(folder: Path, description: dict[str, Any], defaults: dict[str, Any]) -
             )
         write_json(folder / pretrained.DESCRIPTION, {"format": pretrained.FORMAT, **description})
         yield store
+
+
+def stored_reading(folder: Path) -> Reading | None:
+    """Of the model in this folder, if its training has begun."""
+    has_begun = (folder / pretrained.DESCRIPTION).exists() and CheckpointStore(folder).latest_step
+    return Reading.from_dict(pretrained.read_description(folder).get("reading")) if has_begun else None
 
 
 def is_finished(folder: Path, settings: Pretraining) -> bool:

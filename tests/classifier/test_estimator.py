@@ -11,9 +11,9 @@ from sklearn.exceptions import NotFittedError
 
 import cdfsl_jax as cdfsl
 from cdfsl_jax.classifier import storage
-from cdfsl_jax.classifier.images import as_image, as_sequence
+from cdfsl_jax.classifier.images import as_sequence
 from tests import tiny_models
-from tests.helpers import REPOSITORY, write_classes
+from tests.helpers import REPOSITORY, read_image, write_classes
 
 COUNTS = {"red": 6, "green": 3, "deep_blue": 1}
 TUNING = cdfsl.Finetune(steps=2, lora=cdfsl.LoraConfig(rank=2, learning_rate=0.01), tir=cdfsl.TirConfig(blocks="3"))
@@ -72,7 +72,7 @@ def test_paths_images_and_arrays_give_the_same(fitted, colours):
 )
 def test_an_ambiguous_array_is_refused(array, message):
     with pytest.raises(cdfsl.InputError, match=message):
-        as_image(array)
+        read_image(array)
 
 
 def test_one_array_is_not_mistaken_for_a_batch_of_its_rows():

@@ -5,8 +5,7 @@ import numpy as np
 import pytest
 
 import cdfsl_jax as cdfsl
-from cdfsl_jax.data.decoding import read_image
-from tests.helpers import load, small_experiment
+from tests.helpers import load, read_image, small_experiment
 
 
 @pytest.fixture(scope="module")

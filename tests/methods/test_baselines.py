@@ -14,10 +14,9 @@ from sklearn.neighbors import NearestCentroid
 from sklearn.preprocessing import normalize
 
 import cdfsl_jax as cdfsl
-from cdfsl_jax.data.decoding import read_image
 from cdfsl_jax.data.views import resize
 from cdfsl_jax.engine.embedded import StandIn
-from tests.helpers import REPOSITORY, episodes_in, import_oracle, small_experiment
+from tests.helpers import REPOSITORY, episodes_in, import_oracle, read_image, small_experiment
 from tests.numpy_oracle import Oracle
 
 

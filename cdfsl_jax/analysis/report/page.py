@@ -23,7 +23,7 @@ _DASHES = ("-", "--", ":", "-.")
 
 
 def as_html(report: Report) -> str:
-    parts = [resources.files(__package__).joinpath("head.html").read_text()]
+    parts = [resources.files(__package__).joinpath("head.html").read_text("utf-8")]
     for table in tables_of(report):
         parts += [_tag("h2", table.title), _table(table), *(_note(note) for note in table.notes)]
     parts += [_tag("h2", "Accuracy and intervals"), _image(draw_accuracies(report), "Accuracy by data set")]

@@ -119,4 +119,4 @@ def _weights(table: str) -> list[float]:
 @cache
 def _rows() -> list[dict[str, str]]:
     """A cell is an accuracy, followed by its 95% interval if the paper gives one."""
-    return list(csv.DictReader(resources.files(__package__).joinpath("published.csv").read_text().splitlines()))
+    return list(csv.DictReader(resources.files(__package__).joinpath("published.csv").read_text("utf-8").splitlines()))

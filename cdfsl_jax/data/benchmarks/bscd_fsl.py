@@ -2,16 +2,22 @@
 
 import re
 from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
+from typing import cast
 
 from cdfsl_jax.core.cache import cache_folder
 from cdfsl_jax.core.errors import InputError
 from cdfsl_jax.data.benchmarks.benchmark import Benchmark, Size
-from cdfsl_jax.data.decoding import read_image
+from cdfsl_jax.data.dataset import Dataset, ImageFiles
+from cdfsl_jax.data.decoding import decode
 from cdfsl_jax.data.download import Archive, download_and_unpack
 from cdfsl_jax.data.listing import SPLIT_NAMES, Listing, Request, from_labels
 from cdfsl_jax.data.locating import file_called, folder_of_classes, letters, locate, search
 from cdfsl_jax.data.matching import finder_by_stem, stem
+from cdfsl_jax.data.raster import Raster
+from cdfsl_jax.data.reading import Reading
 from cdfsl_jax.data.scanning import class_folders, images_under, list_folder
 from cdfsl_jax.data.tables import Row, read_table, unique_labels
 
@@ -41,30 +47,26 @@ def _is_eurosat_class(label: str) -> bool:
 
 
 def _read_eurosat(request: Request) -> Listing:
-    """EuroSAT in RGB (Helber, Bischke, Dengel and Borth, 2019)."""
+    """EuroSAT, in RGB if that is there (Helber, Bischke, Dengel and Borth, 2019)."""
     root = request.root
-    folder = search(root, folder_of_classes(_is_eurosat_class, lambda f: not _first_tiff(f)), depth=1, name="eurosat")
+    folder = search(root, folder_of_classes(_is_eurosat_class, _has_no_tiffs), depth=1, name="eurosat")
     if folder is None:
         folder = locate(root, folder_of_classes(_is_eurosat_class), depth=4)  # The multispectral archive nests deeply.
-        if tiff := _first_tiff(folder):
-            _refuse_multispectral(folder, tiff)
     files = class_folders(root, folder, filter(_is_eurosat_class, list_folder(folder)[0]))
     return Listing({letters(label): paths for label, paths in files.items()})
 
 
-def _first_tiff(folder: Path) -> Path | None:
-    first = next(images_under(folder), "")
-    return folder / first if first.lower().endswith((".tif", ".tiff")) else None
+def _has_no_tiffs(folder: Path) -> bool:
+    return not next(images_under(folder), "").lower().endswith((".tif", ".tiff"))
 
 
-def _refuse_multispectral(folder: Path, tiff: Path) -> None:
-    try:
-        read_image(tiff)
-    except InputError as error:
-        raise InputError(
-            f"{folder} looks like the 13-band EuroSAT: {tiff.name} cannot be read as RGB. "
-            "Use the RGB version, which downloads itself if data.root is left out."
-        ) from error
+def _with_true_colour(request: Request, dataset: Dataset) -> Dataset:
+    """The 13-band release is shown as the RGB one was made from it."""
+    files = cast(ImageFiles, dataset.load)
+    with suppress(Exception), files.path(0).open("rb") as file:  # Its turn to be refused comes later.
+        if isinstance(first := decode(file, ""), Raster) and first.values.shape[2] == 13:
+            return replace(dataset, load=replace(files, reading=Reading(bands=(4, 3, 2), span=(0, 2750))))
+    return dataset
 
 
 EUROSAT = Benchmark(
@@ -73,6 +75,7 @@ EUROSAT = Benchmark(
     layout="2750/<class>/ or EuroSAT_RGB/<class>/",
     sizes={"test": Size(10, 27_000)},
     read=_read_eurosat,
+    refine=_with_true_colour,
     is_label=_is_eurosat_class,
     name_of=lambda label: _EUROSAT_CLASSES[letters(label)][0],
     class_sizes=dict(_EUROSAT_CLASSES.values()),
