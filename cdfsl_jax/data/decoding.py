@@ -18,24 +18,29 @@ _ZERO_IS_WHITE, _ORIENTATION = 0, 274
 _END_OF_JPEG, _JPEG_2000_SIZES = b"\xff\xd9", b"\xff\x4f\xff\x51"
 
 
-def decode(file: IO[bytes], name: str, has_bands: bool = False, deep_colour: bool = True) -> Decoded:
+def decode(
+    file: IO[bytes], name: str, has_bands: bool = False, deep_colour: bool = True, windows: bool = True
+) -> Decoded:
     """Without `deep_colour`, 16-bit colour is left to Pillow, which keeps the high bytes."""
     header = file.read(_HEADER_BYTES)
     file.seek(0)
     if header.startswith(b"\x93NUMPY"):
         return instruments.read_npy(file, has_bands)
-    if header[128:132] == b"DICM":
-        return instruments.read_dicom(file)
+    is_tiff = header.startswith((b"II*\0", b"MM\0*", b"II+\0", b"MM\0+"))
+    if header[128:132] == b"DICM" or name.lower().endswith((".dcm", ".dicom")):  # Old ones have no preamble.
+        return instruments.read_dicom(file, windows)
+    if is_tiff and has_bands:
+        return instruments.read_tiff(file, has_bands)
     try:
         image = Image.open(file)
     except Image.DecompressionBombError as error:
         raise ValueError(TOO_LARGE) from error
     except UnidentifiedImageError:
         file.seek(0)
-        return _beyond_pillow(file, name, header, has_bands)
+        return instruments.read_tiff(file, has_bands) if is_tiff else _read_heif(file, header)
     if image.width * image.height > MAX_PIXELS:
         raise ValueError(TOO_LARGE)
-    if isinstance(image, TiffImageFile) and (has_bands or _holds_more(image, deep_colour)):
+    if isinstance(image, TiffImageFile) and _holds_more(image, deep_colour):
         file.seek(0)
         return instruments.read_tiff(file, has_bands)
     if deep_colour and (raster := _deep_colour(image, file, header)):
@@ -67,11 +72,7 @@ def is_plain_png(header: bytes) -> bool:
     return header.startswith(b"\x89PNG") and header[24:25] != b"\x10"
 
 
-def _beyond_pillow(file: IO[bytes], name: str, header: bytes, has_bands: bool) -> Decoded:
-    if header.startswith((b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")):
-        return instruments.read_tiff(file, has_bands)
-    if name.lower().endswith((".dcm", ".dicom")):  # Old ones have no preamble.
-        return instruments.read_dicom(file)
+def _read_heif(file: IO[bytes], header: bytes) -> Image.Image:
     if header[4:8] != b"ftyp":
         raise ValueError("it is damaged, or not in a format such as JPEG or PNG")
     import pillow_heif

@@ -56,7 +56,7 @@ def read_tiff(file: IO[bytes], has_bands: bool) -> Raster:
         return Raster(values, white, is_packed, None, has_alpha, int(page.tags.valueof(_ORIENTATION, 1)))
 
 
-def read_dicom(file: IO[bytes]) -> Raster:
+def read_dicom(file: IO[bytes], windows: bool) -> Raster:
     """Rescaled to the modality's units. MONOCHROME1 is mirrored within the stored range, so that more is brighter."""
     import pydicom
     from pydicom import pixels
@@ -78,11 +78,13 @@ def read_dicom(file: IO[bytes]) -> Raster:
     lowest = -(2 ** (bits - 1)) if data.get("PixelRepresentation") else 0
     whole = pixels.apply_modality_lut(np.array([lowest, lowest + 2**bits - 1]), data)
     values, window = pixels.apply_modality_lut(values, data), None
-    if data.get("VOILUTSequence") or (data.get("WindowWidth") and data.get("VOILUTFunction") == "SIGMOID"):
-        if table := data.get("VOILUTSequence"):
+    table = windows and data.get("VOILUTSequence")
+    has_window = windows and data.get("WindowWidth") and data.get("WindowCenter") is not None
+    if table or (has_window and data.get("VOILUTFunction") == "SIGMOID"):
+        if table:
             values, whole = np.rint(values).astype(np.int32), (0, 2 ** table[0].LUTDescriptor[2] - 1)
         values, window = pixels.apply_voi_lut(values, data), (min(whole), max(whole))
-    elif data.get("WindowWidth") and data.get("WindowCenter") is not None:
+    elif has_window:
         centre, width = (float(np.ravel(data[key].value)[0]) for key in ("WindowCenter", "WindowWidth"))
         # The standard's linear window ends one below that of LINEAR_EXACT.
         shortening = 1 if data.get("VOILUTFunction") != "LINEAR_EXACT" and width > 1 else 0

@@ -99,7 +99,7 @@ class Reading:
         if not isinstance(image, str | os.PathLike | bytes):
             return from_array(np.asarray(image), bool(self.bands))
         with io.BytesIO(image) if isinstance(image, bytes) else Path(image).expanduser().open("rb") as file:
-            return decode(file, _title(image, name), bool(self.bands), not self.as_version_1)
+            return decode(file, _title(image, name), bool(self.bands), not self.as_version_1, self.windows)
 
     def _chosen(self, raster: Raster) -> np.ndarray:
         count = raster.colours.shape[2]
@@ -113,7 +113,7 @@ class Reading:
         return raster.colours[..., np.subtract(self.bands, 1)] if self.bands else raster.colours
 
     def _stretched(self, raster: Raster) -> Image.Image:
-        values, own = self._chosen(raster), self.windows and raster.window
+        values, own = self._chosen(raster), raster.window
         black, white = span = own or (raster.is_deep and self.span) or (0, raster.white)
         doubt = _doubt(values, span, is_known=bool(self.span)) if raster.is_deep and not own else None
         bands = [_to_bytes(band, black, white) for band in np.moveaxis(values, -1, 0)]

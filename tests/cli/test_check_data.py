@@ -7,7 +7,7 @@ from PIL import Image
 
 from cdfsl_jax import InputError
 from cdfsl_jax.cli import dispatch
-from tests.helpers import command, touch, write_classes
+from tests.helpers import command, touch, write_classes, write_image
 
 
 def test_a_partial_copy_is_a_warning(tmp_path):
@@ -55,3 +55,13 @@ def test_every_split_of_a_benchmark_is_shown(tmp_path, capsys):
 def test_errors(colours, arguments, message):
     with pytest.raises(InputError, match=message):
         dispatch([part.format(colours) for part in arguments.split()])
+
+
+def test_accents_under_an_ascii_locale(tmp_path):
+    write_image(tmp_path / "forêt" / "été.png")
+    (tmp_path / "labels.csv").write_text("path,label\nforêt/été.png,forêt\n", "utf-8")
+    for name in ("folder", "csv"):
+        arguments = [sys.executable, "-m", "cdfsl_jax.cli", "check-data", name, tmp_path]
+        result = command(arguments, LC_ALL="C", PYTHONUTF8="0", PYTHONCOERCECLOCALE="0")
+        assert result.returncode == 0, result.stderr
+        assert r"for\xeat" in result.stdout

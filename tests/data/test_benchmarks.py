@@ -187,14 +187,12 @@ def test_of_several_copies_none_is_chosen_silently(tmp_path):
         load("eurosat", tmp_path)
 
 
-def test_multispectral_eurosat_is_refused_unless_rgb_lies_beside_it(tmp_path):
+def test_eurosat_in_rgb_comes_before_the_multispectral_one(tmp_path):
     (tmp_path / "EuroSAT_MS/Forest").mkdir(parents=True)
     bands = np.ones((8, 8, 13), np.uint16)
     tifffile.imwrite(
         tmp_path / "EuroSAT_MS/Forest/Forest_1.tif", bands, photometric="minisblack", planarconfig="contig"
     )
-    with pytest.raises(InputError, match=r"13-band EuroSAT: Forest_1\.tif"):
-        load("eurosat", tmp_path)
     eurosat("EuroSAT_RGB")(tmp_path)
     assert contents(load("eurosat", tmp_path)) == CONTENTS["eurosat"]
 

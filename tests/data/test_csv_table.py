@@ -1,3 +1,4 @@
+import openpyxl
 import pytest
 
 from cdfsl_jax import InputError
@@ -87,7 +88,22 @@ def test_an_ambiguous_table_is_refused_with_the_cause(root, text, message):
 
 
 @pytest.mark.parametrize("encoding", ["cp1252", "utf-16"])
-def test_another_encoding_is_refused(root, encoding):
+def test_excels_encodings_are_read_and_named(root, encoding, caplog):
     (root / "labels.csv").write_text("path,label\nimg/cat/1.jpg,café\n", encoding)
-    with pytest.raises(InputError, match="not UTF-8"):
-        load("csv", root)
+    assert load("csv", root).class_names == ("café",)
+    assert f"is read as {encoding.replace('cp', 'windows-')}" in caplog.text
+
+
+def test_a_workbook_with_a_title_numbers_and_other_sheets(root):
+    book = openpyxl.Workbook()
+    book.active.append(["Notes"])
+    sheet = book.create_sheet("Labels")
+    for row in (["My photos"], [], [None, "Image", "Class"], [None, "img/cat/1.jpg", 7]):
+        sheet.append(row)
+    sheet["XFD900"].number_format = "0.0"
+    book.save(root / "labels.xlsx")
+    assert contents(load("csv", root / "labels.xlsx")) == {"7": ["1.jpg"]}
+    book.copy_worksheet(sheet)
+    book.save(root / "labels.xlsx")
+    with pytest.raises(InputError, match="each of the sheets Labels, Labels Copy"):
+        load("csv", root / "labels.xlsx")

@@ -3,6 +3,7 @@ import unicodedata
 import pytest
 
 from cdfsl_jax import InputError
+from cdfsl_jax.classifier.images import labelled_images
 from tests.helpers import contents, load, touch
 
 FILES = ["cat/a.jpg", "cat/b.PNG", "dog/a.jpg", "dog/c.webp"]
@@ -29,8 +30,25 @@ def test_splits_are_not_mistaken_for_classes(tmp_path):
     touch(tmp_path, [f"train/{name}" for name in FILES] + ["valid/fox/a.jpg", "valid/owl/a.jpg"])
     assert contents(load("folder", tmp_path, split="train")) == CONTENTS
     assert load("folder", tmp_path, split="val").class_names == ("fox", "owl")
-    with pytest.raises(InputError, match=r"Set data\.split to train or val"):
+    with pytest.raises(InputError, match=r"set data\.split to train or val"):
         load("folder", tmp_path)
+
+
+def test_splits_with_affixes_that_wrap_themselves(tmp_path):
+    touch(tmp_path, [f"a/seg_train/seg_train/{name}" for name in FILES])
+    touch(tmp_path, ["a/seg_test/seg_test/fox/a.jpg", "a/seg_pred/seg_pred/b.jpg"])
+    assert contents(load("folder", tmp_path / "a", split="train")) == CONTENTS
+    touch(tmp_path, ["b/train_station/day/a.jpg", "b/test_tube/glass/a.jpg"])
+    assert load("folder", tmp_path / "b").class_names == ("test_tube", "train_station")
+
+
+def test_flat_folders_with_metadata_as_hugging_face_has_them(tmp_path):
+    for split, label in (("train", "fox"), ("test", "owl")):
+        touch(tmp_path, [f"{split}/a.jpg", f"{split}/b.jpg"])
+        (tmp_path / split / "metadata.csv").write_text(f"file_name,label\na.jpg,cat\nb.jpg,{label}\n")
+    assert load("folder", tmp_path).ids == ("test/a.jpg", "test/b.jpg")
+    for source in (tmp_path, tmp_path / "train", tmp_path / "train/metadata.csv"):
+        assert labelled_images(source) == ([tmp_path / "train/a.jpg", tmp_path / "train/b.jpg"], ["cat", "fox"])
 
 
 def test_a_class_may_be_called_train(tmp_path):

@@ -64,7 +64,7 @@ def _with_true_colour(request: Request, dataset: Dataset) -> Dataset:
     """The 13-band release is shown as the RGB one was made from it."""
     files = cast(ImageFiles, dataset.load)
     with suppress(Exception), files.path(0).open("rb") as file:  # Its turn to be refused comes later.
-        if isinstance(first := decode(file, ""), Raster) and first.values.shape[2] == 13:
+        if isinstance(first := decode(file, "", has_bands=True), Raster) and first.values.shape[2] == 13:
             return replace(dataset, load=replace(files, reading=Reading(bands=(4, 3, 2), span=(0, 2750))))
     return dataset
 
