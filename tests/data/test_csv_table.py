@@ -3,7 +3,7 @@ import pytest
 
 from cdfsl_jax import InputError
 from tests.data.spreadsheets import VARIANTS, save
-from tests.helpers import load, touch
+from tests.helpers import contents, load, touch
 
 PATHS = ("img/cat/1.jpg", "img/cat/é, (2).JPG", "img/dog/1.jpg")
 LABELS = ("cat; grey", "cat; grey", "dog")
