@@ -102,7 +102,7 @@ def test_a_workbook_with_a_title_numbers_and_other_sheets(root):
         sheet.append(row)
     sheet["XFD900"].number_format = "0.0"
     book.save(root / "labels.xlsx")
-    assert contents(load("csv", root / "labels.xlsx")) == {"7": ["1.jpg"]}
+    assert contents(load("csv", root / "labels.xlsx")) == [("7", ["1.jpg"])]
     book.copy_worksheet(sheet)
     book.save(root / "labels.xlsx")
     with pytest.raises(InputError, match="each of the sheets Labels, Labels Copy"):
