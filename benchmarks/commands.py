@@ -25,7 +25,7 @@ ONE_IMAGE = """
 import sys, timeit, cdfsl_jax as cdfsl
 
 classifier, images = cdfsl.Classifier.load(sys.argv[1]), list(cdfsl.find_images(sys.argv[2]))
-both = images[:1], (images * 20)[: classifier._task_model._encoder.batch_size]
+both = images[:1], (images * 20)[: classifier._learned.model.images.encoder.batch_size]
 times = [[timeit.timeit(lambda: classifier.predict(x), number=1) / len(x) for x in both] for _ in range(6)]
 print(*(sorted(own[1:])[2] for own in zip(*times)))
 """

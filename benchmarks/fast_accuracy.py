@@ -1,163 +1,96 @@
-"""The fast recipe, its ablations and a simpler baseline, on the same episodes of the four BSCD-FSL sets.
+"""The fast recipe beside its version 1, on the same episodes of the seven sample domains.
 
-    python benchmarks/fast_accuracy.py DATA  # holds EuroSAT, CropDiseases, ISIC and ChestX
+    python benchmarks/fast_accuracy.py TABLE DATA
 
-Every image is encoded once, into the feature cache: about half a second each on two cores. The variants then go through
-the recipe's own functions in minutes, without loading the models again for each as separate runs would.
+TABLE is gains, ablations, ways or best. Images are encoded once, into the feature cache: half a second each.
 """
 
-import argparse
-from functools import cache, partial
+import itertools
+import sys
+from dataclasses import replace
 from pathlib import Path
 
-import jax
 import numpy as np
-from scipy.special import softmax
-from sklearn.preprocessing import normalize
+from samples import DOMAINS, Encoded, episodes_of, load, measure
 
 import cdfsl_jax as cdfsl
-from cdfsl_jax.data.episodes import sample_episode, usable_classes
-from cdfsl_jax.engine.encoder import BuiltMethod, Encoder
-from cdfsl_jax.engine.feature_cache import FeatureCache
-from cdfsl_jax.engine.layout import plan_layout
-from cdfsl_jax.engine.results import mean_and_interval, paired_interval
+from cdfsl_jax.engine.results import paired_interval
 
-DATA_SETS = ("EuroSAT", "CropDiseases", "ISIC", "ChestX")
-ABLATIONS = {
-    "the class names": {"text_weight": 0.0},
-    "the partner": {"descriptors": "output,mean,spread,peak,covariance"},
-    "spread and peak": {"descriptors": "output,mean,covariance,partner_summary,partner_peak"},
-    "the covariance": {"descriptors": "output,mean,spread,peak,partner_summary,partner_peak"},
-}
+FAST, FIRST, AVERAGED = cdfsl.Fast.recommended(), cdfsl.Fast(), 5
 
 
-def cached_features(method, dataset, sides):
-    encoder = Encoder(BuiltMethod(method, plan_layout(cdfsl.ExecutionConfig(), 1, 224), sides))
-    (rows,) = FeatureCache(encoder, dataset, "resize", sides).features([range(len(dataset.ids))])
-    return jax.tree.map(np.concatenate, rows)
+def row(*cells) -> None:
+    print("|", " | ".join(map(str, cells)), "|", flush=True)
 
 
-def encode(dataset, model, partner, large_partner):
-    """The recipe's descriptors and class embeddings, and the baseline's five groups of features."""
-    method = cdfsl.Fast().build(cdfsl.Setting(model, dataset.class_names, 5, 5, 6, partner))
-    features = cached_features(method, dataset, method.image_sizes)
-    plain = cdfsl.ProtoNet().build(cdfsl.Setting(large_partner, dataset.class_names, 5, 5, 6))
-    by_block = np.split(features["mean"], model.module.spec.depth, axis=1)
-    groups = [features["output"], by_block[2], by_block[5], by_block[8], cached_features(plain, dataset, 224)]
-    return features, method.class_inputs, groups
+def change(ours: list, theirs: list) -> list[str]:
+    """For each domain, and in the mean of the first five. Episode i of each counts as one draw of that mean."""
+    differences = np.subtract([scores for scores, _ in ours], [scores for scores, _ in theirs])
+    mean = "{:+.2f} ± {:.2f}".format(*paired_interval(differences[:AVERAGED].mean(axis=0)))
+    return [*(f"{one:+.1f}" for one in differences.mean(axis=1)), mean]
 
 
-@cache
-def compiled(recipe):
-    regression = recipe.regression(way=5, has_partner=True)
-
-    def probabilities(features, texts, episode):
-        support, queries = (jax.tree.map(lambda rows, i=i: rows[i], features) for i in (episode.support, episode.query))
-        task = cdfsl.Task(
-            support, episode.support_labels, texts[episode.classes], queries if recipe.transductive else None
-        )
-        predict = regression.predict_fitted if recipe.transductive else regression.predict
-        return jax.nn.softmax(predict(None, regression.fit(None, task, None), task, queries))
-
-    return jax.jit(probabilities)
+def tables_of(data: Path, preset: str, limit: int | None = None) -> list:
+    return [Encoded.of(load(data, name, limit), preset).table() for name in DOMAINS]
 
 
-def baseline(groups, episode, rounds):
-    """Ridge regression on centred unit vectors; then rounds of leave-one-out self-training, centred on all images."""
-    count, known = len(episode.support), np.eye(5)[episode.support_labels]
-
-    def kernel(centre_on):
-        parts = [group[np.concatenate([episode.support, episode.query])] for group in groups]
-        features = np.hstack([normalize(part - part[:centre_on].mean(axis=0)) for part in parts])
-        return features @ features.T / len(groups)
-
-    gram = kernel(count)
-    scores = gram[count:, :count] @ np.linalg.solve(gram[:count, :count] + 0.1 * np.eye(count), known - 0.2)
-    inverse = np.linalg.inv(kernel(None) + 0.5 * np.eye(len(gram))) if rounds else None
-    for _ in range(rounds):
-        targets = np.vstack([known, softmax(10 * scores, axis=1)]) - 0.2
-        scores = (targets - inverse @ targets / np.diag(inverse)[:, None])[count:]
-    return softmax(10 * scores, axis=1)
+def gains(data: Path) -> None:
+    recipes = {"Version 1": (FIRST, tables_of(data, "version_1")), "Fast": (FAST, tables_of(data, "inductive"))}
+    for shot, balance in itertools.product((5, 1), (0.0, 2.0)):
+        drawn, alone = [episodes_of(load(data, d), count=300, shot=shot, dirichlet=balance) for d in DOMAINS], {}
+        for name, (recipe, tables) in recipes.items():
+            alone[name], together = (
+                [measure(one, *pair) for pair in zip(tables, drawn, strict=True)]
+                for one in (recipe, replace(recipe, transductive=True))
+            )
+            title = f"{shot}-shot, Dirichlet {balance:g}", name
+            row(*title, "accuracy", *(f"{scores.mean():.1f}" for scores, _ in alone[name]))
+            row(*title, "gain from the queries", *change(together, alone[name]))
+            row(*title, "ECE", *(f"{a[1]:.0f}, {b[1]:.0f}" for a, b in zip(alone[name], together, strict=True)))
+        row(title[0], "Fast", "over version 1", *change(alone["Fast"], alone["Version 1"]))
 
 
-def calibration_error(probabilities, labels):
-    """In points, over 15 bins of confidence."""
-    confidence, is_right = probabilities.max(axis=-1).ravel(), (probabilities.argmax(axis=-1) == labels).ravel()
-    return (
-        100 * np.abs(np.bincount((15 * confidence).astype(int).clip(0, 14), is_right - confidence)).sum() / labels.size
-    )
+def ablations(data: Path) -> None:
+    encoded, names = [Encoded.of(load(data, name)) for name in DOMAINS[:AVERAGED]], FAST.descriptors.split(",")
+    drawn = [[episodes_of(one.dataset, count=300, shot=shot) for one in encoded] for shot in (5, 1)]
+
+    def scores(recipe: cdfsl.Fast) -> list:
+        tables = [one.table(recipe) for one in encoded]
+        return [[measure(recipe, *pair) for pair in zip(tables, own, strict=True)] for own in drawn]
+
+    whole, recipes = scores(FAST), {"the class names": replace(FAST, text_weight=0.0)}
+    for gone in ("centre", "outliers", "covariance", "partner"):
+        recipes[gone] = replace(FAST, descriptors=",".join(name for name in names if gone not in name))
+    for name, recipe in recipes.items():
+        row(name, *(change(*pair)[-1] for pair in zip(scores(recipe), whole, strict=True)))
 
 
-def measure(dataset, encoded, config):
-    """For each row of the table, every episode's accuracy and the calibration error."""
-    features, texts, groups = encoded
-    # Small classes are left out, and those that stay are numbered anew.
-    usable = usable_classes(dataset, config)
-    place = {name: index for index, name in enumerate(dataset.ids)}
-    kept = np.array([place[name] for name in usable.ids])
-    features, groups = jax.tree.map(lambda rows: rows[kept], (features, groups))
-    features, texts = jax.device_put(
-        (features, texts[[dataset.class_names.index(name) for name in usable.class_names]])
-    )
-
-    recipes = {"Fast": cdfsl.Fast(), "Fast, transductive": cdfsl.Fast(transductive=True)}
-    if not config.dirichlet:
-        recipes |= {f"Fast without {name}": cdfsl.Fast(**options) for name, options in ABLATIONS.items()}
-    rows = {name: partial(compiled(recipe), features, texts) for name, recipe in recipes.items()}
-    rows |= {
-        "Baseline": partial(baseline, groups, rounds=0),
-        "Baseline, transductive": partial(baseline, groups, rounds=8),
-    }
-    episodes = [sample_episode(usable, config, 0, number) for number in range(config.count)]
-    labels, results = np.array([episode.query_labels for episode in episodes]), {}
-    for name, predict in rows.items():
-        probabilities = np.array([predict(episode._replace(query_labels=None)) for episode in episodes])
-        results[name] = (
-            100 * np.mean(probabilities.argmax(axis=-1) == labels, axis=1),
-            calibration_error(probabilities, labels),
-        )
-    return results
-
-
-def print_table(config, by_data_set):
-    balance = f"queries from Dirichlet({config.dirichlet:g})" if config.dirichlet else "balanced queries"
-    print(
-        f"\n{config.shot}-shot, {balance}\n\n| Recipe |",
-        *(f"{name} |" for name in DATA_SETS),
-        "Mean | Against Fast | ECE |",
-    )
-    # Episode i of each data set counts as one draw of the mean.
-    means = {row: np.mean([results[row][0] for results in by_data_set], axis=0) for row in by_data_set[0]}
-    for row, mean in means.items():
-        cells = [f"{results[row][0].mean():.1f}" for results in by_data_set]
-        cells += [
-            "{:.2f} ± {:.2f}".format(*mean_and_interval(mean)),
-            "{:+.2f} ± {:.2f}".format(*paired_interval(mean - means["Fast"])),
-        ]
-        print(
-            "|",
-            " | ".join([row, *cells, ", ".join(f"{results[row][1]:.0f}" for results in by_data_set)]),
-            "|",
-            flush=True,
+def ways(data: Path) -> None:
+    """On miniImageNet's photos, which no constant was fitted on. For 100 classes, the other domains' join them."""
+    parts = [Encoded.of(load(data, name, 8)) for name in ("Photos", *DOMAINS)]
+    photos, whole = parts[0], Encoded.joined(parts)
+    for (way, source), shot in itertools.product(((2, photos), (20, photos), (100, whole)), (5, 1)):
+        drawn = episodes_of(source.dataset, count=max(1000 // way, 20), way=way, shot=shot, query=8 - shot)
+        recipes = [replace(FAST, transductive=form, version=version) for version in (1, 2) for form in (False, True)]
+        table = source.table()
+        row(
+            way, shot, *(f"{s.mean():.1f}, {error:.0f}" for s, error in (measure(one, table, drawn) for one in recipes))
         )
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("data", type=Path)
-    parser.add_argument("--episodes", type=int, default=300)
-    arguments = parser.parse_args()
-    model, partner, partner_size = cdfsl.Fast.usual_settings.values()
-    names = (model, 0), (partner, partner_size), (partner, 0)
-    backbones = [cdfsl.load_backbone(cdfsl.ModelConfig(name, size, "float32")) for name, size in names]
-    datasets = [cdfsl.load_dataset(cdfsl.DataConfig(name.lower(), arguments.data / name)) for name in DATA_SETS]
-    with cdfsl.ModelConfig(dtype="float32").precision():
-        encoded = [encode(dataset, *backbones) for dataset in datasets]
-    for dirichlet in (0.0, 2.0):
-        for shot in (5, 1):
-            config = cdfsl.EpisodeConfig(arguments.episodes, shot=shot, dirichlet=dirichlet, skip_small_classes=True)
-            print_table(config, [measure(*pair, config) for pair in zip(datasets, encoded, strict=True)])
+def best(data: Path) -> None:
+    """On 15 images a class, with five queries."""
+    first, usual, costly = (tables_of(data, preset, 15) for preset in ("version_1", "inductive", "best"))
+    for shot in (5, 1):
+        drawn = [episodes_of(load(data, name, 15), count=1000, shot=shot, query=5) for name in DOMAINS]
+        base, *others = (
+            [measure(recipe, *pair) for pair in zip(tables, drawn, strict=True)]
+            for recipe, tables in ((FIRST, first), (FAST, usual), (FAST, costly))
+        )
+        for name, results in zip(("Fast", "best"), others, strict=True):
+            row(shot, name, *change(results, base), "ECE", *(f"{error:.0f}" for _, error in results))
 
 
 if __name__ == "__main__":
-    main()
+    row("", *DOMAINS)
+    {"gains": gains, "ablations": ablations, "ways": ways, "best": best}[sys.argv[1]](Path(sys.argv[2]))

@@ -1,6 +1,8 @@
 import http.server
 import os
+import shutil
 import threading
+from importlib.util import find_spec
 from pathlib import Path
 
 import jax
@@ -28,6 +30,8 @@ SMOKE = (
     "tests/test_layers.py",
     "tests/test_stored.py",
 )
+QUIET = ["--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking"]
+QUIET += ["--disable-component-update", "--disable-sync"]
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -96,3 +100,16 @@ def serve():
     for server in servers:
         server.shutdown()
         server.server_close()
+
+
+@pytest.fixture
+def browser():
+    if not os.environ.get("CDFSL_TEST_ASSETS") and not (shutil.which("chromium") and find_spec("playwright")):
+        pytest.skip("needs chromium and playwright")
+    from playwright.sync_api import sync_playwright
+
+    with (
+        sync_playwright() as playwright,
+        playwright.chromium.launch(executable_path=shutil.which("chromium"), args=QUIET) as one,
+    ):
+        yield one

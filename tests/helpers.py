@@ -106,3 +106,9 @@ def command(arguments, cwd=None, **environment):
         text=True,
         check=False,
     )
+
+
+def tiny_classifier(models, method=None, **options):
+    partner = cdfsl.PartnerConfig("" if isinstance(method, cdfsl.Finetune) else models["dinov2"])
+    execution = cdfsl.ExecutionConfig(microbatch=4)
+    return cdfsl.Classifier(method, cdfsl.ModelConfig(models["clip"]), partner, execution=execution, **options)

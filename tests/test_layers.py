@@ -10,8 +10,8 @@ from cdfsl_jax.methods import RECIPES
 from tests.helpers import REPOSITORY
 
 PACKAGE = REPOSITORY / "cdfsl_jax"
-LAYERS = ["core", "data models", "adaptation", "methods", "engine", "training testing", "classifier analysis"]
-LAYERS += ["launching config", "cli", "main"]
+LAYERS = ["core", "data models", "adaptation", "methods", "engine", "training testing", "analysis"]
+LAYERS += ["classifier", "launching config", "cli", "main"]
 RANKS = {part: rank for rank, layer in enumerate(LAYERS) for part in layer.split()}
 FILES = sorted(set(PACKAGE.rglob("*.py")) - {PACKAGE / "__init__.py"})
 

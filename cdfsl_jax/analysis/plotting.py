@@ -3,7 +3,7 @@
 import io
 import math
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -12,6 +12,7 @@ import numpy as np
 from matplotlib.figure import Figure
 from PIL import Image, ImageDraw, ImageFont
 
+from cdfsl_jax.analysis.report.tables import printable
 from cdfsl_jax.core.errors import InputError
 from cdfsl_jax.data.dataset import Dataset
 from cdfsl_jax.data.views import resize
@@ -53,9 +54,24 @@ def _panel(dataset: Dataset, label: int) -> Image.Image:
     caption = f"{dataset.class_names[label]} ({len(members):,})"
     ImageDraw.Draw(panel).text((_GAP, _GAP + 2), caption, "black", ImageFont.load_default(15))
     for place, index in enumerate(members[np.linspace(0, len(members) - 1, min(_EXAMPLES, len(members)), dtype=int)]):
-        try:
-            tile = resize(dataset.load(index), _SIDE)
-        except InputError:
-            tile = Image.new("RGB", (_SIDE, _SIDE), "red")
-        panel.paste(tile, (_GAP + place * (_SIDE + _GAP), _CAPTION))
+        panel.paste(thumbnail(dataset.load, index, _SIDE), (_GAP + place * (_SIDE + _GAP), _CAPTION))
     return panel
+
+
+def thumbnail(load: Callable[[Any], Image.Image], image: Any, side: int, if_unreadable: str = "red") -> Image.Image:
+    try:
+        return resize(load(image), side)
+    except InputError:
+        return Image.new("RGB", (side, side), if_unreadable)
+
+
+def numbered_sheet(tiles: Sequence[Image.Image], captions: Sequence[str]) -> Image.Image:
+    """Squares of one size in rows, each under its caption."""
+    columns, width = min(math.ceil(math.sqrt(1.3 * len(tiles))), len(tiles)), tiles[0].width + 2 * _GAP
+    sheet = Image.new("RGB", (columns * width, math.ceil(len(tiles) / columns) * (width + _CAPTION)), "white")
+    for place, (tile, caption) in enumerate(zip(tiles, captions, strict=True)):
+        cell = Image.new("RGB", (width, width + _CAPTION), "white")
+        ImageDraw.Draw(cell).text((_GAP, 2 * _GAP), printable(caption), "black", ImageFont.load_default(13))
+        cell.paste(tile, (_GAP, _CAPTION))
+        sheet.paste(cell, (place % columns * cell.width, place // columns * cell.height))
+    return sheet

@@ -1,15 +1,17 @@
 """What leaving each example out says about a classifier and its labels."""
 
-import os
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
-from cdfsl_jax.data.reading import ImageLike
+from cdfsl_jax.classifier.images import path_of
+from cdfsl_jax.classifier.learned import Learned
+from cdfsl_jax.core.method import Task
 
-_SUSPICIOUS = 0.5
+_CURVE_SHOTS, _CURVE_DRAWS, _CURVE_EXAMPLES = (1, 2, 4, 8, 16, 32, 64), 20, 1000
+SUSPICIOUS = 0.5
 
 
 class Suspect(NamedTuple):
@@ -37,23 +39,55 @@ class LeaveOneOut:
     @property
     def interval(self) -> tuple[float, float]:
         """Wilson's 95% interval, in percent."""
-        from scipy import stats  # Takes half a second, which predicting should not wait for.
-
-        low, high = stats.binomtest(self.correct, self.examples).proportion_ci(method="wilson")
-        return 100 * low, 100 * high
+        return wilson_interval(self.correct, self.examples)
 
 
-def diagnose(
-    probabilities: np.ndarray | None, labels: np.ndarray, classes: np.ndarray, images: Sequence[ImageLike]
-) -> LeaveOneOut | None:
-    places = np.flatnonzero(np.bincount(labels)[labels] > 1).tolist()
-    if probabilities is None or not places:
+def wilson_interval(correct: int, count: int) -> tuple[float, float]:
+    from scipy import stats  # Takes half a second, which predicting should not wait for.
+
+    low, high = stats.binomtest(correct, count).proportion_ci(method="wilson")
+    return 100 * float(low), 100 * float(high)
+
+
+def with_classmates(labels: np.ndarray) -> np.ndarray:
+    return np.flatnonzero(np.bincount(labels)[labels] > 1)
+
+
+def diagnose(learned: Learned) -> LeaveOneOut | None:
+    own, names = learned.examples, learned.classes.tolist()
+    if not own or own.guesses is None or own.confidence is None or not len(places := with_classmates(own.labels)):
         return None
-    guesses, sureness, names = probabilities.argmax(axis=1), probabilities.max(axis=1), classes.tolist()
-    wrong = sorted((place for place in places if guesses[place] != labels[place]), key=lambda place: -sureness[place])
+    wrong = places[own.guesses[places] != own.labels[places]].tolist()
+    suspects = [
+        Suspect(i, path_of(own.images[i]), names[own.labels[i]], names[own.guesses[i]], float(own.confidence[i]))
+        for i in wrong
+        if own.confidence[i] > SUSPICIOUS
+    ]
+    return LeaveOneOut(len(places) - len(wrong), len(places), sorted(suspects, key=lambda one: -one.probability))
 
-    def suspect(place: int) -> Suspect:
-        path = str(images[place]) if isinstance(images[place], str | os.PathLike) else None
-        return Suspect(place, path, names[labels[place]], names[guesses[place]], float(sureness[place]))
 
-    return LeaveOneOut(len(places) - len(wrong), len(places), [suspect(p) for p in wrong if sureness[p] > _SUSPICIOUS])
+def learning_curve(learned: Learned) -> list[tuple[float, float]]:
+    """Examples a class, and the balanced accuracy on the other examples of fits on that many, in percent."""
+    examples, model = learned.require_examples("A learning curve"), learned.model
+    labels, method, random = examples.labels[examples.references], model.method, np.random.RandomState(0)
+    members = [np.flatnonzero(labels == label) for label in range(len(learned.classes))]
+    structure = jax.tree.structure(model.images.encoder.shapes)
+    features = jax.device_put(jax.tree.unflatten(structure, examples.vectors_of(slice(len(labels)))))
+
+    @jax.jit
+    def guesses(frozen: Any, features: Any, rows: jax.Array) -> jax.Array:
+        task = Task(
+            jax.tree.map(lambda leaf: leaf[rows], features), jax.numpy.asarray(labels)[rows], method.class_inputs
+        )
+        return model.predictor(frozen, method.init(frozen, task, jax.random.key(0)), task, features).argmax(axis=1)
+
+    def score(shot: int) -> tuple[float, float]:
+        parts = [np.split(random.permutation(own), [max(min(shot, len(own) - 1), 1)]) for own in members]
+        rows = np.concatenate([chosen for chosen, _ in parts])
+        is_right = np.asarray(guesses(method.frozen, features, rows)) == labels
+        return len(rows) / len(members), 100 * np.mean([is_right[rest].mean() for _, rest in parts if len(rest)])
+
+    largest = min(max(map(len, members)) - 1, max(_CURVE_EXAMPLES // len(members), 1))
+    shots = [shot for shot in _CURVE_SHOTS if shot < largest] + [largest] * (0 < largest <= _CURVE_SHOTS[-1])
+    with model.experiment.model.precision():
+        return [tuple(np.mean([score(shot) for _ in range(_CURVE_DRAWS)], axis=0).tolist()) for shot in shots]

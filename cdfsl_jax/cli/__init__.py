@@ -3,6 +3,10 @@
   run         run few-shot episodes or a pre-training; the same as python -m cdfsl_jax.main
   fit         make a classifier from a folder of examples
   predict     label images with such a classifier
+  evaluate    measure it on labelled images
+  suggest     pick the images that are most worth labelling
+  add         give it more examples, or new classes
+  export      write it as an ONNX model
   check-data  inspect a data set before a run
   embed       write a model's embeddings of a data set to a file
   analyze     measure attention sinks before and after fine-tuning
@@ -21,7 +25,10 @@ from cdfsl_jax.cli.arguments import HelpShown
 from cdfsl_jax.cli.process import exit_after
 from cdfsl_jax.core.errors import require_choice
 
-_COMMANDS = ("run", "fit", "predict", "check-data", "embed", "analyze", "launch", "tune", "report")
+_COMMANDS = (
+    "run", "fit", "predict", "evaluate", "suggest", "add", "export",
+    "check-data", "embed", "analyze", "launch", "tune", "report",
+)  # fmt: skip
 
 
 def dispatch(argv: Sequence[str]) -> None:

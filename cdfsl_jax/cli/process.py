@@ -51,15 +51,19 @@ def exit_after(command: Callable[[Sequence[str]], None]) -> NoReturn:
         exit_now(1, f"Error: {error}")
     except OSError as error:
         exit_now(1, f"Error: {error}. Correct that, then run the same command again.")
-    except KeyboardInterrupt:
-        exit_now(128 + signal.SIGINT, "Interrupted. The same command goes on from here.")
+    except KeyboardInterrupt as stop:
+        exit_now(128 + signal.SIGINT, f"Interrupted. {_outlook(stop)}")
     except SystemExit as stop:
         if stop.code != 128 + signal.SIGTERM:
             raise
-        exit_now(128 + signal.SIGTERM, "Stopped. The same command goes on from here.")
+        exit_now(128 + signal.SIGTERM, f"Stopped. {_outlook(stop)}")
     except Exception as error:
         exit_now(1, _OUT_OF_MEMORY if is_out_of_memory(error) else traceback.format_exc().rstrip())
     sys.exit(0)
+
+
+def _outlook(stop: BaseException) -> str:
+    return " ".join(getattr(stop, "__notes__", ["The same command goes on from here."]))
 
 
 def _configure_logging() -> None:

@@ -1,6 +1,6 @@
 """The contract between a method and the engine."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -91,6 +91,10 @@ class Method:
         leave_one_out: `(frozen, task)` to logits for each support image from all the others, if that is cheap.
         pairwise: a quicker form, which the engine may use for many episodes on cached features.
         bytes_a_query: the memory that a method on cached features needs beyond them, which limits a batch of episodes.
+        fit_streamed: for more examples than fit in memory: `(a task on a sample of them, all labels, a function that
+            yields the features of all in batches)` to the state and the leave-one-out logits. It runs on the host, and
+            stands for the same functions as `pairwise` does.
+        merge: `(frozen, state)` to the same with the adapters folded into the weights, for export.
     """
 
     predict: Callable[[Any, Any, Task, Any], jax.Array]
@@ -110,6 +114,8 @@ class Method:
     leave_one_out: Callable[[Any, Task], jax.Array] | None = None
     pairwise: Pairwise | None = None
     bytes_a_query: int = 0
+    fit_streamed: Callable[[Task, Any, Callable[[], Iterator[Any]]], tuple[Any, Any]] | None = None
+    merge: Callable[[Any, Any], tuple[Any, Any]] = lambda frozen, state: (frozen, state)
 
     def __post_init__(self) -> None:
         require(0 <= self.steps <= MAX_STEPS, f"method.steps must be from 0 to {MAX_STEPS}.")

@@ -24,11 +24,14 @@ _NAME_COLUMNS = {"class": ("label", "folder", "id"), "name": ("description", "cl
 
 def list_csv(request: Request) -> Listing:
     table = request.table or _find_table(request)
-    labels = unique_labels(table, _rows(table))
-    require(labels, f"{table} has no rows under its header. Add one for each image.")
+    rows = list(_rows(table))
+    require(rows, f"{table} has no rows under its header. Add one for each image.")
+    blank = [line for line, _, label in rows if request.may_be_partial and not label]
+    labels = unique_labels(table, (row for row in rows if row[2] or not blank))
+    require(labels, f"{table} has no labels. Fill in its column label.")
     spellings: dict[str, str] = {}
     for label in sorted(set(labels.values())):
-        other = spellings.setdefault(_loosely(label), label)
+        other = spellings.setdefault(loosely(label), label)
         require(other == label, f"{table} has the labels {other!r} and {label!r}. Spell them alike, or rename one.")
     find = PathFinder(request.root, table)
     paths = {image: find(image) for image in labels}
@@ -40,7 +43,8 @@ def list_csv(request: Request) -> Listing:
     files: dict[str, list[str]] = {}
     for image, label in labels.items():
         files.setdefault(label, []).append(str(paths[image]))
-    return Listing(files, [] if request.table else [f"The labels are those of {table}."])
+    warnings = [f"These lines of {table} have no label, and are left out: {abridge(blank)}."] if blank else []
+    return Listing(files, warnings + ([] if request.table else [f"The labels are those of {table}."]))
 
 
 def _rows(table: Path) -> Iterator[tuple[int, str, str]]:
@@ -48,7 +52,7 @@ def _rows(table: Path) -> Iterator[tuple[int, str, str]]:
         yield line, cells["path"] and posixpath.normpath(cells["path"].replace("\\", "/")), composed(cells["label"])
 
 
-def _loosely(label: str) -> str:
+def loosely(label: str) -> str:
     """Labels that differ only in case, spacing, character width or a full stop are more likely a slip than two."""
     return " ".join(unicodedata.normalize("NFKC", label).casefold().replace("_", " ").rstrip(".").split())
 

@@ -1,7 +1,7 @@
 """A file of any format, to an 8-bit Pillow image or else to a `Raster`."""
 
 import io
-from typing import IO
+from typing import IO, Any
 
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
@@ -96,7 +96,7 @@ def _holds_more(image: TiffImageFile, deep_colour: bool) -> bool:
     return is_stack
 
 
-def _deep_colour(image: Image.Image, file: IO[bytes], header: bytes) -> Raster | None:
+def _deep_colour(image: Any, file: IO[bytes], header: bytes) -> Raster | None:
     """The files whose values Pillow would cut or rescale."""
     shape, bits = (image.height, image.width, len(image.getbands())), 0
     if image.format == "PPM" and header[:2] in (b"P5", b"P6") and (image.mode == "I" or image.tile[0][0] == "ppm"):

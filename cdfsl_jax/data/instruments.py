@@ -82,7 +82,7 @@ def read_dicom(file: IO[bytes], windows: bool) -> Raster:
     has_window = windows and data.get("WindowWidth") and data.get("WindowCenter") is not None
     if table or (has_window and data.get("VOILUTFunction") == "SIGMOID"):
         if table:
-            values, whole = np.rint(values).astype(np.int32), (0, 2 ** table[0].LUTDescriptor[2] - 1)
+            values, whole = np.rint(values).astype(np.int32), np.array([0, 2 ** table[0].LUTDescriptor[2] - 1])
         values, window = pixels.apply_voi_lut(values, data), (min(whole), max(whole))
     elif has_window:
         centre, width = (float(np.ravel(data[key].value)[0]) for key in ("WindowCenter", "WindowWidth"))

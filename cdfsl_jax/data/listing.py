@@ -24,6 +24,8 @@ class Request:
     split: str
     table: Path | None = None
     """A table or list that the user chose, in place of one that would be searched for under the root."""
+    may_be_partial: bool = False
+    """Whether a table may leave labels blank."""
 
 
 @dataclass(frozen=True)

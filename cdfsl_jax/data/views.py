@@ -8,6 +8,7 @@ import numpy as np
 from PIL import Image, ImageEnhance, ImageOps
 
 AUGMENTED_VIEWS = 5
+FIXED_ONE = 1 << 22
 _CROP_MARGIN = 1.15
 _MAX_DEGREES = 45
 _JITTER = 0.4
@@ -26,6 +27,13 @@ def crop(image: Image.Image, side: int) -> Image.Image:
 
 
 VIEWS: dict[str, Callable[[Image.Image, int], Image.Image]] = {"resize": resize, "crop": crop}
+
+
+def view_matrix(view: str, size: int, side: int) -> np.ndarray:
+    """[side, size]: what one of `VIEWS` does along each axis of a square of that size, in Pillow's fixed point."""
+    large = int(side * _CROP_MARGIN) if view == "crop" else side
+    identity = Image.fromarray(np.eye(size, dtype=np.int32) * FIXED_ONE)
+    return np.asarray(identity.resize((size, large), Image.Resampling.BILINEAR))[round((large - side) / 2) :][:side]
 
 
 def views_of(

@@ -27,21 +27,49 @@ _MAX_IMAGES = 5000
 _BLOCK = 512
 
 
-class FeatureCache:
+class FeatureStore:
     """One entry for each image, named after all that decides it. A changed image, model or option finds none."""
+
+    def __init__(self, encoder: Encoder, view: str) -> None:
+        self._folder = cache.cache_folder() / cache.FEATURES / f"{view}-{encoder.fingerprint()[:32]}"
+        self._leaves, self._bytes = jax.tree.leaves(encoder.shapes), encoder.bytes_an_image
+
+    def path(self, identity: bytes) -> Path:
+        name = hashlib.sha256(identity).hexdigest()
+        return self._folder / name[:2] / name[2:32]
+
+    def read(self, path: Path) -> list[np.ndarray] | None:
+        """The leaves of the features, each as a batch of one."""
+        content = cache.read(path)
+        if content is None or len(content) != self._bytes:
+            return None
+        leaves, offset = [], 0
+        for leaf in self._leaves:
+            leaves.append(np.frombuffer(content, leaf.dtype, math.prod(leaf.shape), offset).reshape(1, *leaf.shape))
+            offset += leaves[-1].nbytes
+        return leaves
+
+    def write(self, path: Path, features: Any) -> list[np.ndarray]:
+        """Takes one image's, and returns what `read` will."""
+        leaves = [leaf[None] for leaf in jax.tree.leaves(features)]
+        cache.write(path, [leaf.tobytes() for leaf in leaves])
+        return leaves
+
+
+class FeatureCache:
+    """The features of a data set's images. The most recent stay in memory."""
 
     def __init__(self, encoder: Encoder, dataset: Dataset, view: str, sides: int | tuple[int, ...]) -> None:
         self._encoder, self._dataset, self._view, self._sides = encoder, dataset, view, sides
-        self._folder = cache.cache_folder() / cache.FEATURES / f"{view}-{encoder.fingerprint()[:32]}"
-        self._leaves, self._structure = jax.tree.flatten(encoder.shapes)
+        self._store, self._structure = FeatureStore(encoder, view), jax.tree.structure(encoder.shapes)
         self.shapes, self.bytes_an_image = encoder.shapes, encoder.bytes_an_image
         self._recent: OrderedDict[int, Any] = OrderedDict()
-        self._path = functools.cache(self._path_of)
+        self._path = functools.cache(lambda index: self._store.path(dataset.identity(index)))
 
     def features(self, groups: Sequence[Sequence[int]]) -> list[Any]:
         """The features, as `Rows`, of each group of images: from memory, from disk or computed now."""
         indices = set().union(*groups)
-        found: dict[int, Any] = {index: self._recent.get(index) or self._read(index) for index in indices}
+        found: dict[int, Any] = {i: self._recent.get(i) or self._store.read(self._path(i)) for i in indices}
         missing = sorted(index for index, leaves in found.items() if leaves is None)
 
         def load(index: int) -> list[Any]:
@@ -49,8 +77,7 @@ class FeatureCache:
 
         with closing(self._encoder.each(load, missing)) as computed:
             for index, features in zip(missing, computed, strict=True):
-                found[index] = [leaf[None] for leaf in jax.tree.leaves(features)]
-                cache.write(self._path(index), [leaf.tobytes() for leaf in found[index]])
+                found[index] = self._store.write(self._path(index), features)
         for index, leaves in found.items():
             self._recent[index] = leaves
             self._recent.move_to_end(index)
@@ -58,20 +85,6 @@ class FeatureCache:
             self._recent.popitem(last=False)
         by_leaf = (zip(*map(found.get, group), strict=True) for group in groups)
         return [jax.tree.unflatten(self._structure, map(Rows, leaves)) for leaves in by_leaf]
-
-    def _path_of(self, index: int) -> Path:
-        name = hashlib.sha256(self._dataset.identity(index)).hexdigest()
-        return self._folder / name[:2] / name[2:32]
-
-    def _read(self, index: int) -> list[np.ndarray] | None:
-        content = cache.read(self._path(index))
-        if content is None or len(content) != self.bytes_an_image:
-            return None
-        leaves, offset = [], 0
-        for leaf in self._leaves:
-            leaves.append(np.frombuffer(content, leaf.dtype, math.prod(leaf.shape), offset).reshape(1, *leaf.shape))
-            offset += leaves[-1].nbytes
-        return leaves
 
 
 def images_worth_a_table(episodes: Iterable[Episode], count: int, available: int) -> np.ndarray | None:

@@ -95,9 +95,8 @@ def open_run(experiment: Experiment, path: Path) -> tuple[Experiment, Workdir, D
     In the experiment that comes back, `model.positions=auto` and `episodes.way=0` are settled. The last two results are
     the stored `config.json`, if any, and the `inputs` that are known without building the method.
     """
-    if experiment.model.positions == "auto" and (path.expanduser() / "config.json").is_file():
-        positions = read_config(path.expanduser())["model"]["positions"]
-        experiment = replace(experiment, model=replace(experiment.model, positions=positions))
+    if (path.expanduser() / "config.json").is_file():
+        experiment = _with_stored_defaults(experiment, read_config(path.expanduser()))
     directory = Workdir(path.expanduser(), experiment.to_dict(), default_settings(experiment))
     if not (stored := directory.stored_config({})):
         for model in experiment.models():
@@ -114,6 +113,14 @@ def open_run(experiment: Experiment, path: Path) -> tuple[Experiment, Workdir, D
     checksums = Checksums(directory.path, dataset, plugins_in(directory.settings))
     checksums.require_unchanged()
     return experiment, directory, dataset, checksums, stored, inputs
+
+
+def _with_stored_defaults(experiment: Experiment, stored: dict[str, Any]) -> Experiment:
+    """A default that has changed since the run began stays as it was."""
+    if experiment.model.positions == "auto":
+        experiment = replace(experiment, model=replace(experiment.model, positions=stored["model"]["positions"]))
+    resuming = getattr(experiment.method, "resuming", None)
+    return replace(experiment, method=resuming(stored.get("method", {}))) if resuming else experiment
 
 
 def _describe_models(settings: dict[str, Any], backbones: list[Backbone]) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Low-rank adapters on q, k and v (Hu et al., ICLR 2022). They are never merged into the frozen kernels."""
+"""Low-rank adapters on q, k and v (Hu et al., ICLR 2022). Only an export merges them into the frozen kernels."""
 
 import math
 from dataclasses import dataclass
@@ -7,6 +7,7 @@ from typing import Any
 import einops
 import jax
 import jax.numpy as jnp
+from flax import traverse_util
 
 from cdfsl_jax.models.precision import keep
 
@@ -34,6 +35,14 @@ class Lora:
         """Gives the blocks without an adapter a zero one, so that a single scan serves any choice of blocks."""
         rows = jnp.array(self.blocks)
         return jax.tree.map(lambda w: jnp.zeros((depth, *w.shape[1:]), w.dtype).at[rows].set(w), weights)
+
+    def merged(self, variables: Any, weights: Any) -> Any:
+        """A tower's variables, with the adapters added to its kernels of q, k and v."""
+        flat, path = traverse_util.flatten_dict(variables), ("params", "blocks", "attention", "qkv", "kernel")
+        change = einops.rearrange(weights["a"] @ weights["b"], "l j d e -> l d (j e)") * self.alpha / self.rank**0.5
+        return traverse_util.unflatten_dict(
+            flat | {path: jnp.asarray(flat[path]).at[jnp.array(self.blocks)].add(change)}
+        )
 
     def update(self, weights: Any, inputs: jax.Array, keys: jax.Array | None) -> list[jax.Array]:
         """`alpha / sqrt(rank) * dropout(inputs) @ a @ b` for q, k and v.

@@ -1,15 +1,18 @@
 import csv
+import json
 import os
 import shutil
 import sys
+from contextlib import suppress
+from pathlib import Path
 
 import numpy as np
 import pytest
+from PIL import Image
 
 import cdfsl_jax as cdfsl
-from cdfsl_jax.cli import dispatch
-from cdfsl_jax.cli.predict import write_predictions
-from tests.helpers import command, write_classes
+from cdfsl_jax.cli import dispatch, predictions
+from tests.helpers import command, touch, write_classes
 
 
 def rows_of(path):
@@ -51,16 +54,17 @@ def test_fit_then_predict_in_a_new_process_past_an_unreadable_image(models, colo
     assert [row[1] for row in rows[:3] + rows[-1:]] == ["red", "red", "red", "green"]
 
 
-def test_unlabelled_images_select_the_transductive_recipe(models, colours, tmp_path):
+def test_unlabelled_images_select_the_transductive_recipe(models, colours, tmp_path, capsys):
     dispatch(["fit", str(colours), f"--out={tmp_path}", f"--unlabelled={colours / 'red'}", *model_flags(models)])
     assert '"transductive": true' in (tmp_path / "classifier.json").read_text()
+    assert "That is the inductive estimate" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
         ("fit {colours}", "Give a folder and --out"),
-        ("fit absent --out=new", "absent is not a folder"),
+        ("fit absent --out=new", "absent does not exist"),
         ("fit {colours} --out={colours}", "holds other files"),
         ("fit {colours}/red --out=new", "has no subfolders"),
         ("fit {colours} --out=new --config.episodes.shot=1", "no flag --config.episodes.shot"),
@@ -71,6 +75,11 @@ def test_unlabelled_images_select_the_transductive_recipe(models, colours, tmp_p
         ("predict saved absent --out=a.csv", "absent does not exist"),
         ("predict saved . --out=a.csv", "no images in"),
         ("predict saved {colours} --out=a.csv", "holds no classifier.json"),
+        ("predict saved {colours} --out=a.csv --unknown_share=0.1", "needs --details"),
+        ("evaluate saved {colours} --html=a.csv", "Name a .html file"),
+        ("suggest {colours} --out=a.csv --count=0", "from 1 to 1,000"),
+        ("add saved", "Give a classifier and labelled images"),
+        ("export saved --out=a.pt", "Name a .onnx file"),
     ],
 )
 def test_bad_arguments_are_refused(colours, tmp_path, monkeypatch, arguments, message):
@@ -83,9 +92,87 @@ def test_bad_arguments_are_refused(colours, tmp_path, monkeypatch, arguments, me
 def test_names_stay_text(tmp_path):
     classes = ["=1+1", 'a, "b"\nc', "007", "label", "東京"]
     images = ["=x.png", "@y.png", "z.png", os.fsdecode(b"\xff.png"), "ü.png"]
-    write_predictions(tmp_path / "out.csv", classes, zip(images, np.eye(5), strict=True))
+    lines = (predictions.row(image, classes, own) for image, own in zip(images, np.eye(5), strict=True))
+    (tmp_path / "out.csv").write_bytes(b"".join([predictions.header(classes, False), *lines]))
     header, *rows = rows_of(tmp_path / "out.csv")
     assert header == ["path", "label", "'=1+1", 'a, "b"\nc', "007", "label (class)", "東京"]
     assert [row[0] for row in rows] == ["./=x.png", "./@y.png", "z.png", "\\udcff.png", "ü.png"]
     assert [row[1] for row in rows] == ["'=1+1", *classes[1:]]
     assert '"z.png","007",0.0,0.0,1.0' in (tmp_path / "out.csv").read_text()
+
+
+def test_the_loop_from_a_pool_without_labels_to_an_evaluated_classifier(models, colours, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+
+    def fill_in(table, count):
+        header, *rows = rows_of(table)
+        for row in rows[:count]:
+            row[1] = Path(row[0]).parent.name
+        with table.open("w", newline="") as file:
+            csv.writer(file, delimiter=";").writerows([header, *rows])
+        return [row[0] for row in rows]
+
+    dispatch(["suggest", str(colours), "--count=6", "--out=first.csv", *model_flags(models)])
+    first = fill_in(Path("first.csv"), 6)
+    assert len({Path(path).parent for path in first}) == 6
+    dispatch(["fit", "first.csv", "--out=saved", *model_flags(models)])
+    dispatch(["suggest", "saved", str(colours), "--count=9", "--out=first.csv"])
+    assert Path("first.csv.1.bak").read_text().count(";") and not list(Path().glob("*.png.*"))
+    second = fill_in(Path("first.csv"), 7)
+    assert len({*first, *second}) == 15
+    assert Image.open("first.png").width > 500
+    for _ in range(2):
+        dispatch(["add", "saved", "first.csv"])
+        assert "from 13 examples" in capsys.readouterr().out
+
+    dispatch(["evaluate", "saved", str(colours), "--json=test.json", "--html=test.html"])
+    figures = json.loads(Path("test.json").read_text())
+    assert (figures["images"], np.sum(figures["confusion"])) == (48, 48)
+    assert "13 test images are also examples" in figures["warnings"][0]
+    dispatch(["predict", "saved", str(colours), "--out=out.csv", "--details"])
+    header, *rows = rows_of(Path("out.csv"))
+    assert header[8:] == ["confidence", "margin", "novelty", "unknown"]
+    assert {row[-1] for row in rows} <= {"true", "false"}
+    assert 100 * np.mean([Path(row[0]).parent.name == row[1] for row in rows]) == pytest.approx(figures["accuracy"])
+
+
+def write_table(out, images, stop_after=None, identity="one"):
+    """Returns the images that had to be computed."""
+    computed = []
+
+    def rows_for(pending):
+        for image in pending:
+            if len(computed) == stop_after:
+                raise KeyboardInterrupt
+            computed.append(image)
+            yield image, predictions.row(image, "ab", np.array([0.25, 0.75]))
+
+    with suppress(KeyboardInterrupt):
+        predictions.write_table(out, predictions.header("ab", False), images, identity, rows_for)
+    return computed
+
+
+def test_a_stopped_prediction_goes_on_unless_its_images_or_its_classifier_changed(tmp_path):
+    images, out = [str(tmp_path / f"{name}.png") for name in "ab\ncd"], tmp_path / "out.csv"
+    touch(tmp_path, images)
+    write_table(out, images, stop_after=3)
+    assert not out.exists()
+    draft = tmp_path / "out.csv.partial"
+    draft.write_bytes(draft.read_bytes()[:-5])
+    Path(images[0]).write_bytes(b"changed")
+    assert write_table(out, images, stop_after=2) == [images[0], images[2]]
+    assert write_table(out, images) == images[3:]
+    assert [row[0] for row in rows_of(out)] == ["path", *images]
+    write_table(out, images, stop_after=3)
+    assert write_table(out, images, identity="another") == images
+    assert [path.name for path in tmp_path.iterdir() if path.suffix != ".png"] == ["out.csv"]
+
+
+@pytest.mark.parametrize("own", ["path,label\na.png,b\n", '"path","label","age"\n"a.png","b",31\n', "\xe9"])
+def test_a_users_table_is_copied_before_it_is_replaced_and_nothing_replaces_predictions(tmp_path, caplog, own):
+    (out := tmp_path / "labels.csv").write_text(own, "latin-1")
+    write_table(out, ["a.png"])
+    assert (tmp_path / "labels.csv.1.bak").read_text("latin-1") == own
+    assert "labels.csv.1.bak" in caplog.text
+    assert predictions.write_table(out, b"header", ["b.png"], "", lambda pending: []) == 0
+    assert rows_of(out)[1][0] == "a.png"

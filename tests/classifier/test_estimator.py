@@ -1,10 +1,13 @@
+import io
 import json
+import pickle
 import shutil
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pytest
 from PIL import Image
+from safetensors.numpy import load_file
 from scipy.special import softmax
 from sklearn.base import clone
 from sklearn.exceptions import NotFittedError
@@ -13,18 +16,12 @@ import cdfsl_jax as cdfsl
 from cdfsl_jax.classifier import storage
 from cdfsl_jax.classifier.images import as_sequence
 from tests import tiny_models
-from tests.helpers import REPOSITORY, read_image, write_classes
+from tests.helpers import REPOSITORY, read_image, tiny_classifier, write_classes
 
 COUNTS = {"red": 6, "green": 3, "deep_blue": 1}
 TUNING = cdfsl.Finetune(steps=2, lora=cdfsl.LoraConfig(rank=2, learning_rate=0.01), tir=cdfsl.TirConfig(blocks="3"))
 LAST_BLOCK = cdfsl.LearnerConfig(last_blocks=1, lora_rank=2)
 CO_LEARNING = cdfsl.Awcol(steps=2, turn=1, batch_norm="source", first=LAST_BLOCK, second=LAST_BLOCK)
-
-
-def tiny_classifier(models, method=None, **options):
-    partner = cdfsl.PartnerConfig("" if isinstance(method, cdfsl.Finetune) else models["dinov2"])
-    execution = cdfsl.ExecutionConfig(microbatch=4)
-    return cdfsl.Classifier(method, cdfsl.ModelConfig(models["clip"]), partner, execution=execution, **options)
 
 
 @pytest.fixture(scope="module")
@@ -36,7 +33,9 @@ def examples(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def fitted(models, examples):
-    return tiny_classifier(models, cdfsl.Fast(text_weight=0.1), descriptions={"red": "a ripe tomato"}).fit(examples)
+    return tiny_classifier(models, cdfsl.Fast.recommended(text_weight=0.1), descriptions={"red": "a ripe tomato"}).fit(
+        examples
+    )
 
 
 @pytest.fixture
@@ -56,9 +55,13 @@ def test_paths_images_and_arrays_give_the_same(fitted, colours):
     paths = list(cdfsl.find_images(colours / "grey"))[:5]
     wanted, pixels = fitted.predict_proba(paths), np.array([Image.open(path) for path in paths])
     np.testing.assert_allclose(wanted.sum(axis=1), 1, atol=1e-6)
-    for form in (map(str, paths), np.array(paths), map(Image.open, paths), pixels, list(pixels / 255)):
+    contents = [path.read_bytes() for path in paths]
+    files = list(map(io.BytesIO, contents))
+    forms = map(str, paths), np.array(paths), map(Image.open, paths), pixels, list(pixels / 255), contents, files, files
+    for form in forms:
         np.testing.assert_array_equal(fitted.predict_proba(form), wanted)
-    np.testing.assert_allclose(fitted.predict_proba(paths[4]), wanted[4:], atol=1e-6)
+    for alone in (paths[4], contents[4], files[4]):
+        np.testing.assert_allclose(fitted.predict_proba(alone), wanted[4:], atol=1e-6)
     assert fitted.predict([]).shape == (0,)
 
 
@@ -66,8 +69,8 @@ def test_paths_images_and_arrays_give_the_same(fitted, colours):
     ("array", "message"),
     [
         (np.full((4, 4, 3), 200.0), "run from 200 to 200"),
-        (np.full((4, 4), np.nan), "run from nan"),
-        (np.zeros((3, 8, 8), np.uint8), r"shape is \(3, 8, 8\)"),
+        (np.full((4, 4), np.nan), "no finite values"),
+        (np.zeros((6, 8, 8), np.uint8), "data.bands"),
     ],
 )
 def test_an_ambiguous_array_is_refused(array, message):
@@ -98,8 +101,8 @@ def test_two_numbered_classes_and_a_mislabelled_example(models, colours):
         (None, 3, ["a", "b"], {}, "3 images but 2 labels"),
         (None, 2, ["a", "a"], {}, "two classes or more"),
         (None, 2, ["a", np.nan], {}, "all strings or all integers"),
-        (None, 2, None, {}, "needs labels"),
-        (None, 10_002, [0, 1] * 5001, {}, "at most 10,000 images"),
+        (None, 2, None, {}, "need labels"),
+        (None, 100_002, [0, 1] * 50_001, {}, "at most 100,000 examples"),
         (cdfsl.Fast(transductive=True), 2, [0, 1], {}, "needs unlabelled images"),
         (cdfsl.ProtoNet(), 2, [0, 1], {"unlabelled": ["x.png"]}, "does not use unlabelled"),
         (cdfsl.Awcol(), 2, [0, 1], {"unlabelled": ["x.png"]}, "batch_norm=source"),
@@ -119,7 +122,7 @@ def test_a_loaded_classifier_predicts_exactly_the_same(models, examples, colours
     wanted = classifier.predict_proba(images)
     assert np.ptp(wanted, axis=0).max() > 0.01
     np.testing.assert_array_equal(cdfsl.Classifier.load(tmp_path / "saved").predict_proba(images), wanted)
-    stored = storage.read(tmp_path / "saved")[1]
+    stored = load_file(next(tmp_path.glob("saved/arrays-*")))
     assert not [name for name in stored if "optimizer" in name or ("support" in name and method is not CO_LEARNING)]
 
 
@@ -140,13 +143,13 @@ def test_nothing_is_overwritten_unless_asked_and_a_failed_save_loses_nothing(fit
         fitted.save(saved)
     with pytest.raises(cdfsl.InputError, match="holds other files"):
         fitted.save(examples, overwrite=True)
-    before = storage.read(saved)
+    before = {path: path.read_bytes() for path in saved.iterdir()}
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
         patch.setattr(storage, "write_json", lambda *arguments: 1 / 0)
-        storage.write(saved, {}, {"other": np.ones(1)}, overwrite=True)
-    np.testing.assert_equal(storage.read(saved), before)
+        storage.save(replace(fitted._learned, arrays={"other": np.ones(1)}), saved, overwrite=True)
+    assert {path: path.read_bytes() for path in before} == before
     fitted.save(saved, overwrite=True)
-    assert sorted(path.suffix for path in saved.iterdir()) == [".json", ".safetensors"]
+    assert set(saved.iterdir()) == set(before)
 
 
 def rewrite(folder, change):
@@ -159,6 +162,7 @@ def rewrite(folder, change):
     ("damage", "message"),
     [
         (lambda folder: next(folder.glob("arrays*")).write_bytes(b"short"), "incomplete or damaged"),
+        (lambda folder: next(folder.glob("examples*")).write_bytes(b"short"), "incomplete or damaged"),
         (lambda folder: next(folder.glob("arrays*")).unlink(), "incomplete or damaged"),
         (lambda folder: rewrite(folder, lambda d: d.pop("classes")), "incomplete or damaged"),
         (lambda folder: rewrite(folder, lambda d: d["classes"].pop()), "incomplete or damaged"),
@@ -185,6 +189,9 @@ def test_classifiers_of_format_1_still_predict_the_same(name, tmp_path):
     np.testing.assert_allclose(
         loaded.predict_proba(images), json.loads((stored / "expected.json").read_text()), atol=1e-3
     )
+    with pytest.raises(cdfsl.InputError, match=r"original examples.*version 1"):
+        loaded.partial_fit(images, loaded.classes_[[0, 0, 1]])
+    assert loaded.evaluate(images, loaded.predict(images)).accuracy == 100
 
 
 def test_a_classifier_from_before_there_was_a_choice_keeps_bicubic_positions(models, examples, tmp_path):
@@ -203,7 +210,7 @@ def test_only_the_very_images_that_were_unlabelled_keep_their_left_out_scores(mo
         [Image.open(path).resize((16, 16)) for path in cdfsl.find_images(colours / "green", colours / "grey")]
     )
     classifier = tiny_classifier(models).fit(examples, unlabelled=pool)
-    left_out = softmax(classifier._arrays["unlabelled/logits"], axis=1)
+    left_out = softmax(classifier._learned.arrays["unlabelled/logits"], axis=1)
     np.testing.assert_allclose(classifier.predict_proba(pool[::-1]), left_out[::-1], atol=1e-6)
     pool[:, 0, 0, 0] ^= 1
     assert np.abs(np.log(classifier.predict_proba(pool) / left_out)).max() > 1e-2
@@ -228,3 +235,22 @@ def test_a_method_that_states_no_needs_is_saved_whole(models, examples, colours,
     assert (
         cdfsl.Classifier.load(tmp_path / "saved", trust_plugins=True).predict(colours / "red").tolist() == ["red"] * 8
     )
+
+
+def test_a_pickled_classifier_predicts_the_same_and_a_loaded_one_keeps_its_estimate(fitted, saved, colours):
+    copy = pickle.loads(pickle.dumps(fitted))
+    np.testing.assert_array_equal(copy.predict_proba(colours / "grey"), fitted.predict_proba(colours / "grey"))
+    assert cdfsl.Classifier.load(saved).leave_one_out_ == fitted.leave_one_out_
+
+
+def test_every_unreadable_example_and_every_picture_in_two_classes_is_named(models, examples, tmp_path, caplog):
+    folder = shutil.copytree(examples, tmp_path / "copy")
+    for name in ("red/a.png", "green/b.png"):
+        (folder / name).write_bytes(b"no image")
+    with pytest.raises(cdfsl.InputError, match=r"(?s)2 images cannot be read.*b\.png.*a\.png"):
+        tiny_classifier(models).fit(folder)
+    shutil.copy(folder / "green/green_0.png", folder / "red/a.png")
+    shutil.copy(folder / "red/red_0.png", folder / "green/b.png")
+    tiny_classifier(models, cdfsl.ProtoNet()).fit(folder)
+    assert f"{folder}/green/green_0.png (green) and {folder}/red/a.png (red)" in caplog.text
+    assert f"{folder}/green/b.png (green) and {folder}/red/red_0.png (red)" in caplog.text

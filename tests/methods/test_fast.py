@@ -1,5 +1,6 @@
 """The fast recipe's parts against NumPy, SciPy and scikit-learn."""
 
+import json
 import re
 from dataclasses import replace
 
@@ -13,7 +14,8 @@ from sklearn.preprocessing import normalize
 import cdfsl_jax as cdfsl
 from cdfsl_jax.methods.fast import descriptors
 from cdfsl_jax.methods.fast.ridge import Examples, solve
-from tests.helpers import small_experiment
+from cdfsl_jax.methods.fast.streaming import fit_streamed
+from tests.helpers import episodes_in, small_experiment
 
 
 @pytest.mark.parametrize("intercept", [0.0, 0.25])
@@ -56,7 +58,7 @@ def mean_accuracy(function, **options):
     return 100 * np.mean(jax.jit(jax.vmap(function))(tasks).argmax(axis=-1) == labels)
 
 
-REGRESSION = cdfsl.Fast(descriptors="mean").regression(3, has_partner=False)
+REGRESSION = cdfsl.Fast.recommended(descriptors="mean").regression(3, has_partner=False)
 
 
 def transductive(task):
@@ -89,6 +91,25 @@ def test_the_order_of_the_queries_does_not_matter_and_new_images_get_the_head():
     np.testing.assert_array_equal(guesses, task.labels)
 
 
+def test_streaming_gives_the_exact_fit_when_its_sample_is_everything_and_learns_from_the_rest():
+    def streamed(task, rows):
+        sample = task._replace(support={"mean": task.support["mean"][rows]}, labels=task.labels[rows], queries=None)
+        parts = [{"mean": part} for part in np.array_split(task.support["mean"], 3)]
+        fitted, left_out = fit_streamed(REGRESSION, sample, task.labels, lambda: iter(parts))
+        return REGRESSION.predict(None, fitted, task, task.queries), left_out, sample._replace(queries=task.queries)
+
+    task, _ = clusters(0, 0.5, shot=6)
+    task = task._replace(support={"mean": task.support["mean"][3:]}, labels=task.labels[3:])
+    logits, left_out, _ = streamed(task, slice(None))
+    np.testing.assert_allclose(logits, jax.jit(inductive)(task), atol=2e-3)
+    np.testing.assert_allclose(left_out, jax.jit(REGRESSION.leave_one_out)(None, task), atol=2e-3)
+    task, labels = clusters(0, 0.2, shot=300, counts=(300, 300, 300))
+    logits, _, sample = streamed(task, slice(None, None, 15))
+    assert (
+        np.mean(logits.argmax(axis=1) == labels) > np.mean(jax.jit(inductive)(sample).argmax(axis=1) == labels) + 0.05
+    )
+
+
 def test_lapack_never_gets_a_batch_of_matrices_which_can_deadlock():
     tasks = jax.tree.map(lambda leaf: np.stack([leaf] * 4), clusters(0, 0.5)[0])
     program = jax.jit(jax.vmap(transductive)).lower(tasks).as_text()
@@ -105,7 +126,17 @@ def test_descriptors_are_statistics_of_each_blocks_tokens_averaged_over_views(mo
     patches = tokens[:, :, 1:]
     wanted = {"mean": patches.mean(axis=2), "spread": patches.std(axis=2), "peak": patches.max(axis=2)}
     wanted["summary"] = tokens[:, :, 0]
-    found = jax.jit(lambda w: descriptors.describe(backbone, w, image[None], (*wanted, "output"), views=3))(weights)
+    names = (*wanted, "output", *descriptors.MOMENTS)
+    found = jax.jit(lambda w: descriptors.describe(backbone, w, image[None], names, views=3))(weights)
+    width, side = patches.shape[-1], int(patches.shape[2] ** 0.5)
+    projected = patches @ np.random.RandomState(0).normal(0, width**-0.5, (width, width))
+    places = (np.mgrid[:side, :side].reshape(2, -1) + 0.5) / side * 2 - 1
+    shares = {"centre": np.exp(-np.sum(places**2, axis=0) / 0.18) * np.ones(patches.shape[:3])}
+    shares["outliers"] = np.linalg.norm(projected - projected.mean(axis=2, keepdims=True), axis=-1) ** 4
+    for name, own in shares.items():
+        moments = np.einsum("lvp,lvpd,lvpe->lde", own / own.sum(axis=2, keepdims=True) / 3, projected, projected)
+        roots = [scipy.linalg.sqrtm(moment).real[np.triu_indices(width)] for moment in moments]
+        np.testing.assert_allclose(found[name][0], np.ravel(roots), atol=0.02)
     for name, by_block in wanted.items():
         np.testing.assert_allclose(found[name][0], by_block.mean(axis=1).ravel(), atol=1e-4)
     np.testing.assert_allclose(found["output"][0], backbone.features(weights, views).mean(axis=0), atol=1e-4)
@@ -145,3 +176,17 @@ def test_it_runs_in_the_engine_with_a_partner(models, colours, tmp_path):
     results = cdfsl.run(replace(experiment, partner=cdfsl.PartnerConfig(models["dinov2"], 8)), tmp_path)
     assert results["transductive"]
     assert results["accuracy"] > 85
+
+
+def test_the_recommended_recipe_resumes_a_run_of_version_1_as_that(models, colours, tmp_path):
+    experiment = small_experiment(cdfsl.Fast(), models["dinov2"], colours, count=2)
+    cdfsl.run(experiment, tmp_path)
+    before, config = episodes_in(tmp_path), json.loads((tmp_path / "config.json").read_text())
+    del config["method"]["version"]
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    for _ in range(2):
+        (tmp_path / "episodes.jsonl").unlink()
+        cdfsl.run(replace(experiment, method=cdfsl.Fast.recommended()), tmp_path)
+        assert [one["probabilities"] for one in episodes_in(tmp_path)] == [one["probabilities"] for one in before]
+    with pytest.raises(cdfsl.InputError, match=r"differs in method\.text_weight"):
+        cdfsl.run(replace(experiment, method=cdfsl.Fast.recommended(text_weight=2.0)), tmp_path)

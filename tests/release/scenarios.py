@@ -317,6 +317,8 @@ class Shell:
         command("cdfsl", "check-data", "csv", EXAMPLES, *options)
         Path("names.csv").write_text("class,name\nred,ruby\n")
         settings = {"model.name": CLIP, "partner.name": DINOV2, "partner.image_size": 0, "data.view": "crop"}
+        if hasattr(cdfsl.Fast, "recommended"):  # New fits have better defaults. The keys still give the release's.
+            settings |= {f"method.{key}": getattr(cdfsl.Fast, key) for key in ("version", "descriptors", "text_weight")}
         options = "--config=configs/fast.py:transductive", "--descriptions=names.csv", f"--unlabelled={POOL}"
         command("cdfsl", "fit", EXAMPLES, "--out=classifier", "--overwrite", *options, *flags(settings))
         return {"stored": self.predict(), "sheet": Path("sheet.png").exists()}

@@ -5,9 +5,10 @@ It takes no gradient. `descriptors` says what is taken from the models, and `reg
 
 import logging
 import math
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import jax
 
@@ -15,13 +16,19 @@ from cdfsl_jax.adaptation.prompts import DEFAULT_TEMPLATE, are_words, check_temp
 from cdfsl_jax.adaptation.recipe import Paper, Setting
 from cdfsl_jax.core.errors import require, require_choice
 from cdfsl_jax.core.method import Method, Pairwise, Predictor
-from cdfsl_jax.methods.fast.descriptors import MAX_VIEWS, describe
+from cdfsl_jax.methods.fast.calibration import VERSIONS
+from cdfsl_jax.methods.fast.descriptors import MAX_VIEWS, MOMENTS, describe
 from cdfsl_jax.methods.fast.regression import Regression, stored_parts
+from cdfsl_jax.methods.fast.streaming import fit_streamed
 from cdfsl_jax.methods.papers import TIR
 
-_OF_MODEL = ("output", "mean", "spread", "peak", "covariance")
-_OF_PARTNER = ("summary", "peak")
+_OF_MODEL = ("output", "mean", "spread", "peak", "covariance", *MOMENTS)
+_OF_PARTNER = ("summary", "peak", *MOMENTS)
 DESCRIPTORS = (*_OF_MODEL, *(f"partner_{name}" for name in _OF_PARTNER))
+# Either family is computed whole, so that all choices from it share one cache.
+_FIRST_FAMILY = ("output", "mean", "spread", "peak", "covariance", "partner_summary", "partner_peak")
+_SECOND_FAMILY = ("output", "covariance", "centre", "outliers", "partner_summary", "partner_centre")
+_RECOMMENDED = {"descriptors": "covariance,centre,outliers,partner_summary,partner_centre", "text_weight": 6.0}
 MAX_ROUNDS = 1000
 
 logger = logging.getLogger(__name__)
@@ -29,7 +36,10 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Fast:
-    """Ridge regression on frozen descriptions from one or two ViTs. Other models give only the descriptor `output`."""
+    """Ridge regression on frozen descriptions from one or two ViTs. Other models give only the descriptor `output`.
+
+    The defaults stay those of version 1. `Fast.recommended()` is what `configs/fast.py` and a `Classifier` use.
+    """
 
     usual_settings: ClassVar = {
         "model.name": "google/siglip2-base-patch16-224",
@@ -38,7 +48,7 @@ class Fast:
     }
 
     transductive: bool = False
-    descriptors: str = ",".join(DESCRIPTORS)
+    descriptors: str = ",".join(_FIRST_FAMILY)
     views: int = 1
     """How many of upright, turned by 90 degrees, mirrored and upside down the model sees."""
     partner_views: int = 4
@@ -49,6 +59,13 @@ class Fast:
     rounds: int = 6
     query_ridge: float = 0.12
     """Takes the place of `ridge` once the queries have labels."""
+    version: int = field(default=1, kw_only=True)
+    """2 has fitted constants for calibration and for the rounds, and tidies runs of underscores in the names."""
+
+    @classmethod
+    def recommended(cls, **changes: Any) -> Self:
+        """The best settings that we know at this cost. A later release may improve them."""
+        return cls(**{**_RECOMMENDED, "version": 2, **changes})
 
     def __post_init__(self) -> None:
         names = {name.strip() for name in self.descriptors.split(",")}
@@ -61,7 +78,18 @@ class Fast:
             require(1e-4 <= getattr(self, key) < math.inf, f"method.{key} must be a finite number, 0.0001 or more.")
         require(0 <= self.text_weight < math.inf, "method.text_weight must be a finite number, 0 or more.")
         require(1 <= self.rounds <= MAX_ROUNDS, f"method.rounds must be from 1 to {MAX_ROUNDS}.")
+        require(self.version in VERSIONS, f"method.version must be from 1 to {max(VERSIONS)}.")
         check_template(self.prompt)
+
+    def resuming(self, stored: Mapping[str, Any]) -> Self:
+        """A run that began under version 1's defaults keeps them, so that its command still resumes it."""
+        if self.version == 1 or stored.get("name") != "fast" or stored.get("version", 1) > 1:
+            return self
+        logger.warning("The stored run has version 1 of the fast recipe, and keeps it. Another --workdir gets today's.")
+        kept = [
+            key for key, new in _RECOMMENDED.items() if (getattr(self, key), stored[key]) == (new, getattr(Fast, key))
+        ]
+        return replace(self, version=1, **{key: stored[key] for key in kept})
 
     def paper_protocol(self, shot: int, on_pretraining: bool) -> Paper:
         """It has no paper, and is measured on the episodes of TIR's."""
@@ -76,11 +104,15 @@ class Fast:
         )
         regression = self.regression(setting.way, has_partner=setting.partner is not None)
 
+        used = set(self.descriptors.split(","))
+        computed = set(_FIRST_FAMILY) if used <= set(_FIRST_FAMILY) else used.union(_SECOND_FAMILY)
+
         def encode(frozen: Any, images: tuple[jax.Array, ...]) -> dict[str, jax.Array]:
-            """Every descriptor, used or not, so that all choices of them share one cache."""
-            found = describe(setting.backbone, frozen[0], images[0], _OF_MODEL, self.views)
+            own = tuple(name for name in _OF_MODEL if name in computed)
+            found = describe(setting.backbone, frozen[0], images[0], own, self.views)
             if setting.partner and setting.partner.has_tokens:
-                theirs = describe(setting.partner, frozen[1], images[1], _OF_PARTNER, self.partner_views)
+                own = tuple(name for name in _OF_PARTNER if f"partner_{name}" in computed)
+                theirs = describe(setting.partner, frozen[1], images[1], own, self.partner_views)
                 found |= {f"partner_{name}": value for name, value in theirs.items()}
             return found
 
@@ -101,12 +133,15 @@ class Fast:
             image_sizes=sizes,
             cache=True,
             pairwise=Pairwise(regression.relate, related, (regression.fit, predict)),
+            fit_streamed=partial(fit_streamed, regression),
         )
 
     def regression(self, way: int, has_partner: bool) -> Regression:
         used = tuple(name for name in self.descriptors.split(",") if has_partner or name in _OF_MODEL)
         require(used, "method.descriptors names only those of a partner. Set partner.name, or add others.")
-        return Regression(used, way, self.text_weight, self.ridge, self.query_ridge, self.rounds)
+        return Regression(
+            used, way, self.text_weight, self.ridge, self.query_ridge, self.rounds, VERSIONS[self.version]
+        )
 
     def _class_embeddings(self, setting: Setting) -> Any:
         if not (setting.backbone.text and self.text_weight):
@@ -114,4 +149,7 @@ class Fast:
         if not are_words(setting.class_names):
             logger.warning("Warning: the classes have only numbers for names, so their names are not used.")
             return None
+        if self.version > 1:  # As in PlantVillage's Tomato___Early_blight.
+            names = tuple(" ".join(name.replace("_", " ").split()) for name in setting.class_names)
+            setting = replace(setting, class_names=names)
         return embed_classes(setting, self.prompt)

@@ -9,18 +9,11 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import optax
 
 from cdfsl_jax.adaptation.objectives import cosines
 from cdfsl_jax.core.method import Relations, Task
+from cdfsl_jax.methods.fast.calibration import Constants
 from cdfsl_jax.methods.fast.ridge import Examples, Head, Solution, solve
-
-# Scores lie between about 0 and 1. A sharpness is the factor that makes them logits. Before any examples are seen, its
-# logarithm is taken to be normal, with this median and this standard deviation.
-_USUAL_SHARPNESS, _SHARPNESS_SPREAD = 9.0, 0.6
-_FIRST_ROUND_SHARPNESS, _ROUND_SHARPNESS = 4.0, 10.0
-_SUPPORT_WEIGHT = 2.0  # In the rounds, a labelled image counts as much as this many queries.
-_ANCHOR = 0.3  # The share of the inductive scores that is added to the transductive ones.
 
 
 class Scorer(NamedTuple):
@@ -32,7 +25,9 @@ class Scorer(NamedTuple):
 class Transduction(NamedTuple):
     scorer: Scorer
     left_out: jax.Array
-    """The queries' scores. The scorer would favour the label that each query was given in the last round."""
+    """The queries' logits. The scorer would favour the label that each query was given in the last round."""
+    fallback: jax.Array | None
+    """The sharpness of the inductive scores that are added."""
 
 
 class Fitted(NamedTuple):
@@ -46,7 +41,7 @@ def stored_parts(fitted: Fitted) -> dict[str, Any]:
     scorers = {"inductive": fitted.inductive, "transductive": fitted.transduction and fitted.transduction.scorer}
     names = "centres", "centre", "weights", "offset"
     parts = {key: own and dict(zip(names, (own.centres, *own.head), strict=True)) for key, own in scorers.items()}
-    return parts | {"sharpness": fitted.sharpness}
+    return parts | {"sharpness": fitted.sharpness, "fallback": fitted.transduction and fitted.transduction.fallback}
 
 
 @dataclass(frozen=True)
@@ -59,34 +54,42 @@ class Regression:
     ridge: float
     query_ridge: float
     rounds: int
+    constants: Constants
 
     @jax.default_matmul_precision("highest")
     def fit(self, frozen: Any, task: Task, key: Any) -> Fitted:
-        known, centres = jax.nn.one_hot(task.labels, self.way), self._centres(task.support)
-        support = self._examples(task.support, centres, task.classes)
+        known, centres = jax.nn.one_hot(task.labels, self.way), self.centres(task.support)
+        support = self.examples(task.support, centres, task.classes)
         gram = support.gram()
         inductive = Scorer(centres, solve(gram, support.prior, known, self.ridge).head(support))
+        sharpness = self._cross_validate(gram, support.prior, known)[1]
         if task.queries is None:
-            return Fitted(inductive, self._cross_validate(gram, support.prior, known)[1])
-        transduction = self._transduce(task, known, self._score(inductive, task.queries, task.classes))
-        return Fitted(inductive, _sharpness_from_agreement(transduction.left_out), transduction)
+            return Fitted(inductive, sharpness)
+        images = jax.tree.map(lambda *parts: jnp.concatenate(parts), task.support, task.queries)
+        everything = self.examples(images, centres := self.centres(images), task.classes)
+        scores = self._score(inductive, task.queries, task.classes)
+        solution, logits, sharpness, fallback = self._relabel(
+            everything.gram(), everything.prior, known, scores, sharpness
+        )
+        return Fitted(inductive, sharpness, Transduction(Scorer(centres, solution.head(everything)), logits, fallback))
 
     @jax.default_matmul_precision("highest")
     def predict(self, frozen: Any, fitted: Fitted, task: Task, queries: Any) -> jax.Array:
         """For images that the fit did not see."""
-        scores = self._score(fitted.inductive, queries, task.classes)
-        if fitted.transduction:
-            scores = self._score(fitted.transduction.scorer, queries, task.classes) + _ANCHOR * scores
-        return fitted.sharpness * scores
+        inductive = self._score(fitted.inductive, queries, task.classes)
+        if not (own := fitted.transduction):
+            return fitted.sharpness * self.constants.shaped(inductive)
+        scores = self._score(own.scorer, queries, task.classes) + self.constants.anchor * inductive
+        return _mixed(scores, self.constants.shaped(inductive), fitted.sharpness, own.fallback)
 
     def predict_fitted(self, frozen: Any, fitted: Any, task: Task, queries: Any) -> jax.Array:
         """For the very queries that a transductive fit saw."""
-        return fitted.sharpness * fitted.transduction.left_out
+        return fitted.transduction.left_out
 
     @jax.default_matmul_precision("highest")
     def relate(self, rows: Any, columns: Any, sample: Any, texts: jax.Array | None) -> Relations:
         """Each descriptor's inner products. Subtracting a sample's mean first keeps rounding errors small."""
-        centres = self._centres(sample)
+        centres = self.centres(sample)
         products = [(rows[name] - centres[name]) @ (columns[name] - centres[name]).T for name in self.descriptors]
         return Relations(jnp.stack(products, axis=-1), None if texts is None else cosines(rows["output"], texts))
 
@@ -98,39 +101,35 @@ class Regression:
         gram = _gram_about_mean(products, count)
         support = gram[:count, :count], prior[:count], known
         scores = solve(*support, self.ridge).scores(gram, prior)
+        sharpness = self._cross_validate(*support)[1]
         if not transductive:
-            return self._cross_validate(*support)[1] * scores
-        _, scores = self._relabel(_gram_about_mean(products, len(gram)), prior, known, scores)
-        return _sharpness_from_agreement(scores) * scores
+            return sharpness * self.constants.shaped(scores)
+        return self._relabel(_gram_about_mean(products, len(gram)), prior, known, scores, sharpness)[1]
 
     @jax.default_matmul_precision("highest")
     def leave_one_out(self, frozen: Any, task: Task) -> jax.Array:
-        support = self._examples(task.support, self._centres(task.support), task.classes)
+        support = self.examples(task.support, self.centres(task.support), task.classes)
         scores, sharpness = self._cross_validate(support.gram(), support.prior, jax.nn.one_hot(task.labels, self.way))
-        return sharpness * scores
-
-    def _transduce(self, task: Task, known: jax.Array, inductive: jax.Array) -> Transduction:
-        images = jax.tree.map(lambda *parts: jnp.concatenate(parts), task.support, task.queries)
-        centres = self._centres(images)
-        examples = self._examples(images, centres, task.classes)
-        solution, scores = self._relabel(examples.gram(), examples.prior, known, inductive)
-        return Transduction(Scorer(centres, solution.head(examples)), scores)
+        return sharpness * self.constants.shaped(scores)
 
     def _relabel(
-        self, gram: jax.Array, prior: jax.Array, known: jax.Array, inductive: jax.Array
-    ) -> tuple[Solution, jax.Array]:
-        """The last round's solution, and the queries' scores."""
+        self, gram: jax.Array, prior: jax.Array, known: jax.Array, inductive: jax.Array, inductive_sharpness: jax.Array
+    ) -> tuple[Solution, jax.Array, jax.Array, jax.Array | None]:
+        """The last round's solution, the queries' logits, and the sharpness and the fallback that made those."""
+        constants = self.constants
         # Without an intercept the rounds tend to even out the classes, which helps only if they are even.
-        intercept = _unevenness(inductive) / len(gram)
+        intercept = constants.unevenness(inductive) / len(gram)
 
         def relabel(logits: jax.Array) -> tuple[Solution, jax.Array]:
-            memberships = jnp.concatenate([_SUPPORT_WEIGHT * known, jax.nn.softmax(logits)])
+            memberships = jnp.concatenate([constants.support_weight * known, jax.nn.softmax(logits)])
             solution = solve(gram, prior, memberships, self.query_ridge, intercept=intercept)
-            return solution, solution.left_out[len(known) :] + _ANCHOR * inductive
+            return solution, solution.left_out[len(known) :] + constants.anchor * inductive
 
-        logits = _FIRST_ROUND_SHARPNESS * inductive
-        logits = jax.lax.fori_loop(1, self.rounds, lambda _, logits: _ROUND_SHARPNESS * relabel(logits)[1], logits)
-        return relabel(logits)
+        logits = constants.first_round * inductive
+        logits = jax.lax.fori_loop(1, self.rounds, lambda _, own: constants.later_rounds * relabel(own)[1], logits)
+        solution, scores = relabel(logits)
+        sharpness, fallback = constants.trust(scores, inductive_sharpness, len(known) / self.way)
+        return solution, _mixed(scores, constants.shaped(inductive), sharpness, fallback), sharpness, fallback
 
     def _score(self, scorer: Scorer, images: Any, texts: jax.Array | None) -> jax.Array:
         """The score in the docstring of `ridge`, summed descriptor by descriptor, since joining them would be slow."""
@@ -147,19 +146,15 @@ class Regression:
         return (products[:, :-1] - centre @ weights) / lengths + self._prior(images, texts) - offset
 
     def _cross_validate(self, gram: jax.Array, prior: jax.Array, known: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """The examples' left-out scores, and the sharpness that they make likeliest, under a log-normal prior."""
+        """The examples' left-out scores, and the sharpness that they call for."""
         scores = solve(gram, prior, known, self.ridge, intercept=1.0).left_out
-        deviations = jnp.linspace(-4, 3, 141)
-        candidates = _USUAL_SHARPNESS * jnp.exp(_SHARPNESS_SPREAD * deviations)
-        has_classmate = known @ known.sum(axis=0) > 1
-        losses = jax.vmap(lambda sharpness: optax.softmax_cross_entropy(sharpness * scores, known))(candidates)
-        return scores, candidates[jnp.argmin(jnp.sum(losses * has_classmate, axis=1) + deviations**2 / 2)]
+        return scores, self.constants.sharpness_of(scores, prior, known, len(known) / self.way)
 
-    def _centres(self, images: Any) -> dict[str, jax.Array]:
+    def centres(self, images: Any) -> dict[str, jax.Array]:
         count = len(images[self.descriptors[0]])  # On a CPU, a product is quicker than a mean over rows.
         return {name: jnp.full(count, 1 / count) @ images[name] for name in self.descriptors}
 
-    def _examples(self, images: Any, centres: dict[str, jax.Array], texts: jax.Array | None) -> Examples:
+    def examples(self, images: Any, centres: dict[str, jax.Array], texts: jax.Array | None) -> Examples:
         return Examples([images[name] - centres[name] for name in self.descriptors], self._prior(images, texts))
 
     def _prior(self, images: Any, texts: jax.Array | None) -> jax.Array:
@@ -173,6 +168,10 @@ class Regression:
         return prior - prior.mean(axis=1, keepdims=True)
 
 
+def _mixed(scores: jax.Array, inductive: jax.Array, sharpness: jax.Array, fallback: jax.Array | None) -> jax.Array:
+    return sharpness * scores + (0 if fallback is None else fallback * inductive)
+
+
 def _gram_about_mean(products: jax.Array, count: int) -> jax.Array:
     """`Examples.gram` from the descriptors' products [k, n, n], with the mean of the first `count` images as centre."""
     shares = (jnp.arange(products.shape[1]) < count) / count
@@ -183,21 +182,3 @@ def _gram_about_mean(products: jax.Array, count: int) -> jax.Array:
     scales = jnp.where(squares > 1e-5 * raw + 1e-24, jax.lax.rsqrt(len(products) * squares), 0)
     terms = zip(products, offsets, scales, strict=True)
     return sum(((own - offset - offset[:, None]) * jnp.outer(s, s) for own, offset, s in terms), jnp.zeros(()))
-
-
-def _unevenness(scores: jax.Array) -> jax.Array:
-    """0 if the predicted shares of the classes are about equal, rising to 1 with their chi-square statistic."""
-    shares = jax.nn.softmax(_ROUND_SHARPNESS * scores).mean(axis=0)
-    chi_square = len(shares) * jnp.sum(shares**2) - 1
-    return jnp.clip((chi_square - 0.1) / 0.3, 0, 1)
-
-
-def _sharpness_from_agreement(scores: jax.Array) -> jax.Array:
-    """The queries' sharpness, from how high their left-out scores are for their own labels.
-
-    There are no true labels to cross-validate on, and the rounds make any labelling look certain. But the better a
-    labelling is, the better the other queries predict each one. The straight line was fitted on five-way episodes.
-    """
-    way = scores.shape[1]
-    agreement = scores.max(axis=1).mean() * way / (way - 1)
-    return jnp.clip(17.5 * (agreement - 0.48), 1, 10)

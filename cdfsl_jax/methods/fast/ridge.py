@@ -10,13 +10,13 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from cdfsl_jax.adaptation.objectives import invert
+from cdfsl_jax.adaptation.objectives import invert, unit
 
 
 class Examples(NamedTuple):
     """An example's features are its parts side by side, each of the same length and together of length 1.
 
-    That array [n, e] is never made: writing it takes longer than the products do.
+    An episode never makes that array [n, e]: writing it takes longer than the products do.
     """
 
     parts: list[jax.Array]
@@ -25,6 +25,9 @@ class Examples(NamedTuple):
 
     def gram(self) -> jax.Array:
         return sum(((part @ part.T) * jnp.outer(scales, scales) for part, scales in self._scaled()), jnp.zeros(()))
+
+    def joined(self) -> jax.Array:
+        return jnp.concatenate([unit(part) for part in self.parts], axis=1) / len(self.parts) ** 0.5
 
     def combine(self, rows: jax.Array) -> jax.Array:
         """`rows @ features`."""

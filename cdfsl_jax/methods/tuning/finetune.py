@@ -131,6 +131,7 @@ class Tuner:
             class_inputs=self.class_inputs,
             augment=self.recipe.augment,
             cache=self.vision.first_changed_block > 0,
+            merge=self.merge,
         )
 
     def init(self, frozen: Any, task: Task, key: jax.Array) -> TuningState:
@@ -183,6 +184,12 @@ class Tuner:
         texts = self.text.finish(frozen["text"], state.adapters, task.classes, None)
         forward = self.vision.forward(frozen["vision"], state.adapters, texts)
         return self._logits(map_chunks(lambda encoded: forward(encoded, None), queries, self.setting.microbatch), texts)
+
+    def merge(self, frozen: Any, state: TuningState) -> tuple[Any, TuningState]:
+        adapters = dict(state.adapters)
+        if self.vision.lora:
+            frozen = frozen | {"vision": self.vision.lora.merged(frozen["vision"], adapters.pop("lora_vision"))}
+        return frozen, state._replace(adapters=adapters)
 
     def _logits(self, embeddings: jax.Array, texts: ClassTexts) -> jax.Array:
         return self.recipe.scale_at(self.setting.shot) * cosines(embeddings, texts.final)

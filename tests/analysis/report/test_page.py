@@ -1,9 +1,5 @@
 """The page as a real browser builds it."""
 
-import os
-import shutil
-from importlib.util import find_spec
-
 import pytest
 
 from cdfsl_jax.cli import report
@@ -18,21 +14,6 @@ MARKUP = (
     "&lt; & \"' <!--",
     "森林",
 )
-QUIET = ["--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking"]
-QUIET += ["--disable-component-update", "--disable-sync"]
-
-
-@pytest.fixture
-def browser():
-    if not os.environ.get("CDFSL_TEST_ASSETS") and not (shutil.which("chromium") and find_spec("playwright")):
-        pytest.skip("needs chromium and playwright")
-    from playwright.sync_api import sync_playwright
-
-    with (
-        sync_playwright() as playwright,
-        playwright.chromium.launch(executable_path=shutil.which("chromium"), args=QUIET) as one,
-    ):
-        yield one
 
 
 def test_the_page_stands_alone_and_shows_markup_as_text(browser, tmp_path):

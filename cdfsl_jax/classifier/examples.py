@@ -1,0 +1,66 @@
+"""What a classifier remembers of its examples, beyond what prediction needs."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from operator import itemgetter
+from pathlib import Path
+from typing import Any, Self
+
+import jax
+import numpy as np
+
+from cdfsl_jax.classifier.images import path_of
+from cdfsl_jax.data.reading import ImageLike
+
+MAX_KEPT = 2500
+"""Of more examples, the vectors of only so many are kept."""
+
+
+@dataclass(frozen=True, eq=False)
+class Examples:
+    """The labelled images come first, and then any unlabelled ones.
+
+    Attributes:
+        images: as they were given. Of those, only paths are saved.
+        digests: [images, 32], of their pixels.
+        labels: places among the classes.
+        kept: the places of the images whose `vectors` are here, in order.
+        vectors: the leaves of what `TaskModel.describer` gave them.
+        guesses, confidence: what the other examples say of each, if the recipe can tell.
+    """
+
+    images: Sequence[ImageLike | None]
+    digests: np.ndarray
+    labels: np.ndarray
+    kept: np.ndarray
+    vectors: list[np.ndarray]
+    guesses: np.ndarray | None = None
+    confidence: np.ndarray | None = None
+
+    @property
+    def references(self) -> np.ndarray:
+        """The places of the kept ones that have labels. Theirs are the first rows of the vectors."""
+        return self.kept[self.kept < len(self.labels)]
+
+    def vectors_of(self, rows: Any) -> list[np.ndarray]:
+        return jax.tree.map(itemgetter(rows), self.vectors)
+
+    def to_arrays(self) -> dict[str, np.ndarray]:
+        paths = [path and str(Path(path).expanduser().absolute()) for path in map(path_of, self.images)]
+        arrays = {name: value for name, value in vars(self).items() if isinstance(value, np.ndarray)}
+        arrays |= {f"vectors/{place}": leaf for place, leaf in enumerate(self.vectors)}
+        return arrays | {"images": np.frombuffer(json.dumps(paths).encode(), np.uint8)}
+
+    @classmethod
+    def from_arrays(cls, arrays: dict[str, Any]) -> Self:
+        plain = {name: value for name, value in arrays.items() if not name.startswith("vectors/")}
+        vectors = [arrays[f"vectors/{place}"] for place in range(len(arrays) - len(plain))]
+        return cls(json.loads(plain.pop("images").tobytes()), vectors=vectors, **plain)
+
+
+def balanced_sample(labels: np.ndarray, digests: np.ndarray) -> np.ndarray:
+    """The places of `MAX_KEPT` examples, of all classes alike. Their pixels choose them, not their order."""
+    by_class = np.lexsort((*digests.T[:8], labels))
+    ranks = np.arange(len(labels)) - np.searchsorted(labels[by_class], labels[by_class])
+    return np.sort(by_class[np.argsort(ranks, kind="stable")[: max(MAX_KEPT, labels.max() + 1)]])

@@ -1,0 +1,95 @@
+"""What the commands on classifiers share."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from cdfsl_jax.classifier.assessment import NO_ESTIMATE
+from cdfsl_jax.classifier.diagnosis import diagnose
+from cdfsl_jax.classifier.images import find_images
+from cdfsl_jax.classifier.learned import Learned
+from cdfsl_jax.classifier.storage import open_classifier
+from cdfsl_jax.config import load_config, to_experiment
+from cdfsl_jax.core.errors import abridge, counted, require
+from cdfsl_jax.data.csv_table import new_names
+from cdfsl_jax.data.sources import DataConfig
+
+OPENING: dict[str, Any] = {"model": "", "partner": "", "trust_plugins": False}
+OPENING_HELP = """
+  --model, --partner  where the classifier's backbones are, if they have moved
+  --trust_plugins     allow a classifier that names code of its own
+"""
+_MAX_LISTED = 10
+
+
+def open_with(folder: str, values: Any, examples: bool = True) -> Learned:
+    return open_classifier(folder, values.model, values.partner, values.trust_plugins, examples)
+
+
+def images_in(sources: Sequence[str]) -> list[str]:
+    images = list(map(str, find_images(*sources)))
+    require(images, f"There are no images in {abridge(sources)}. Check the path.")
+    return images
+
+
+def load_recipe(file: str) -> ConfigDict:
+    config = load_config(file)
+    require("method" in config, f"{file} describes no method. Use a config such as configs/fast.py.")
+    # The user's images take the place of these keys, so no flag may seem to set them.
+    del config.episodes
+    config.data = {key: config.data.get(key, getattr(DataConfig, key)) for key in ("view", "bands", "range")}
+    return config
+
+
+def new_classifier(config: ConfigDict) -> Any:
+    from cdfsl_jax.classifier.estimator import Classifier
+
+    own = to_experiment(config)
+    options = {"seed": own.seed, "execution": own.execution, "progress": True, **config.data.to_dict()}
+    return Classifier(own.method, own.model, own.partner, **options)
+
+
+def read_descriptions(file: str, classes: Sequence[Any]) -> dict[Any, str]:
+    """Of the classes that the table names."""
+    if not file:
+        return {}
+    require((table := Path(file).expanduser()).is_file(), f"--descriptions {table} is not a file. Check the path.")
+    names, warnings = new_names(list(map(str, classes)), table)
+    for warning in warnings:
+        print(f"Warning: {warning}")
+    return {label: name for label, name in zip(classes, names, strict=True) if name != str(label)}
+
+
+@contextmanager
+def noting_restart(method: Any) -> Iterator[None]:
+    """The features of a stopped fit are in the cache, but its steps are not."""
+    try:
+        yield
+    except (KeyboardInterrupt, SystemExit) as stop:
+        if getattr(method, "steps", 0):
+            stop.add_note("Nothing was saved, so the same command trains from the start.")
+        raise
+
+
+def describe_fit(learned: Learned, folder: Path) -> Iterator[str]:
+    count, unlabelled = learned.model.sizes
+    yield f"Saved a classifier of {len(learned.classes)} classes, from {count:,} examples, in {folder}."
+    if (estimate := diagnose(learned)) is None:
+        yield NO_ESTIMATE
+        return
+    low, high = estimate.interval
+    yield (
+        f"Leave-one-out accuracy: {estimate.accuracy:.0f}% "
+        f"({estimate.correct} of {estimate.examples}; 95% interval {low:.0f}% to {high:.0f}%)."
+    )
+    if unlabelled:
+        yield "That is the inductive estimate, from the examples alone. It leaves out what the unlabelled images add."
+    if estimate.suspects:
+        yield f"{counted(len(estimate.suspects), 'example looks', 'examples look')} mislabelled:"
+    for _, path, label, looks_like, probability in estimate.suspects[:_MAX_LISTED]:
+        yield f"  {path}: labelled {label}, but looks like {looks_like} ({probability:.0%})"
+    if len(estimate.suspects) > _MAX_LISTED:
+        yield f"  and {len(estimate.suspects) - _MAX_LISTED:,} more, which the page of --html lists"

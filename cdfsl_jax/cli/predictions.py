@@ -1,0 +1,103 @@
+"""The table that `cdfsl predict` writes, and its draft, from which a stopped command goes on."""
+
+import csv
+import io
+import itertools
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from cdfsl_jax.classifier.learned import Details
+from cdfsl_jax.core.cache import short_digest, stamp
+from cdfsl_jax.core.files import FORMULA_STARTS, as_text, keep_copy, write_whole
+
+_COLUMNS = ("path", "label")
+
+
+def header(classes: Sequence[Any], has_details: bool) -> bytes:
+    added = Details._fields if has_details else ()
+    names = (f"{name} (class)" if name in (*_COLUMNS, *added) else str(name) for name in classes)
+    return _line([*_COLUMNS, *map(as_text, names), *added])
+
+
+def row(image: str, classes: Sequence[Any], probabilities: np.ndarray, details: Details | None = None) -> bytes:
+    path, label = f"./{image}" if image.startswith(FORMULA_STARTS) else image, classes[int(probabilities.argmax())]
+    numbers = np.round([*probabilities.tolist(), *(details[:-1] if details else ())], 6).tolist()
+    return _line([path, as_text(str(label)), *numbers, *([str(details.unknown).lower()] if details else [])])
+
+
+def _line(cells: list[Any]) -> bytes:
+    csv.writer(text := io.StringIO(), quoting=csv.QUOTE_NONNUMERIC).writerow(cells)
+    return text.getvalue().encode(errors="backslashreplace")  # A file name need not be valid text.
+
+
+def write_table(
+    out: Path,
+    heading: bytes,
+    images: Sequence[str],
+    identity: str,
+    rows_of: Callable[[list[str]], Iterable[tuple[str, bytes]]],
+) -> int:
+    """Returns how many of the images have a row. If none has, no table is written.
+
+    Rows collect in `FILE.partial`. A journal has where each lies, under a key of the image's file and the `identity`.
+    """
+    draft, journal = out.with_name(f"{out.name}.partial"), out.with_name(f".{out.name}.journal")
+    identity = short_digest(ascii(identity).encode())
+    keys = {image: _key(image, identity) for image in images}
+    spans = _finished(journal, draft, set(keys.values()))
+    with draft.open("ab") as file, journal.open("w") as log:
+        file.truncate(max((start + length for start, length, _ in spans.values()), default=0))
+        file.seek(0, io.SEEK_END)
+        file.write(b"" if spans else heading)
+        log.writelines("{} {} {} {}\n".format(key, *span) for key, span in spans.items())
+        log.flush()
+        for image, line in rows_of([image for image, key in keys.items() if key not in spans]):
+            spans[keys[image]] = file.tell(), len(line), short_digest(line)
+            file.write(line)
+            file.flush()
+            print(keys[image], *spans[keys[image]], file=log, flush=True)
+    if found := [spans[keys[image]] for image in images if keys[image] in spans]:
+        if out.exists() and not _holds_predictions(out):
+            keep_copy(out)
+        write_whole(out, itertools.chain([heading], _read(draft, found)))
+    draft.unlink()
+    journal.unlink()
+    return len(found)
+
+
+def _key(image: str, identity: str) -> str:
+    with suppress(OSError):
+        identity += stamp(Path(image))
+    return short_digest(ascii((image, identity)).encode())
+
+
+def _finished(journal: Path, draft: Path, keys: set[str]) -> dict[str, tuple[int, int, str]]:
+    """The rows that are wanted and whole."""
+    if not (journal.exists() and draft.exists()):
+        return {}
+    entries = (line.split() for line in journal.read_text(errors="replace").splitlines())
+    spans = {one[0]: (int(one[1]), int(one[2]), one[3]) for one in entries if len(one) == 4 and one[0] in keys}
+    lines = _read(draft, spans.values())
+    return {key: span for (key, span), line in zip(spans.items(), lines, strict=True) if short_digest(line) == span[2]}
+
+
+def _read(draft: Path, spans: Iterable[tuple[int, int, str]]) -> Iterator[bytes]:
+    with draft.open("rb") as file:
+        for start, length, _ in spans:
+            file.seek(start)
+            yield file.read(length)
+
+
+def _holds_predictions(path: Path) -> bool:
+    """As this command wrote them. A table that a spreadsheet has saved again may hold its user's corrections."""
+    with suppress(ValueError, TypeError, StopIteration, csv.Error), path.open(encoding="utf-8", newline="") as file:
+        reader: Any = csv.reader(file, quoting=csv.QUOTE_NONNUMERIC)
+        names, first = next(reader), next(reader)
+        end = -len(Details._fields) if tuple(names[-len(Details._fields) :]) == Details._fields else None
+        return tuple(names[:2]) == _COLUMNS and math.isclose(sum(first[2:end]), 1, abs_tol=0.01)
+    return False

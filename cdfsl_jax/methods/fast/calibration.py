@@ -1,0 +1,86 @@
+"""From the regression's scores, which lie between about 0 and 1, to logits. The factor is called a sharpness."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from cdfsl_jax.adaptation.objectives import unit
+
+_USUAL_TOP_SCORE, _USUAL_FIT_OF_NAMES = 0.5, 0.4
+
+
+class Constants(NamedTuple):
+    """The defaults are version 1's, which stored runs and classifiers rely on."""
+
+    sharpness: Any = 9.0
+    """The median of its log-normal prior, for five classes and many examples."""
+    spread: Any = 0.6
+    by_shot: Any = 0.0
+    by_way: Any = 0.0
+    by_names: Any = 0.0
+    """Where the names alone sort the examples well, the classes are easy. That shows even at one shot."""
+    power: Any = 0.0
+    """Of an image's top score, in its sharpness: an image that the examples explain badly gets flatter odds."""
+    first_round: Any = 4.0
+    later_rounds: Any = 10.0
+    support_weight: Any = 2.0
+    """In the rounds, a labelled image counts as much as this many queries."""
+    anchor: Any = 0.3
+    """The share of the inductive scores that is added to the transductive ones."""
+    even: Any = 0.1
+    unevenness_range: Any = 0.3
+    gate: Any = None
+    """The agreement at which the transductive scores count half. Version 1 always trusts them."""
+    gate_slope: Any = 15.0
+    joint_sharpness: Any = 1.0
+    joint_by_shot: Any = 0.0
+    by_agreement: Any = 0.0
+    by_examples: Any = 0.0
+
+    def shaped(self, scores: jax.Array) -> jax.Array:
+        return scores * (jnp.maximum(scores.max(axis=-1, keepdims=True), 1e-3) / _USUAL_TOP_SCORE) ** self.power
+
+    def sharpness_of(self, left_out: jax.Array, prior: jax.Array, known: jax.Array, shot: float) -> jax.Array:
+        """Its prior, updated by the examples' left-out scores. Version 1 takes the mode, and later ones the mean."""
+        deviations, way = jnp.linspace(-4, 3, 141), known.shape[1]
+        fit = unit((prior - prior.mean(axis=0)).ravel()) @ unit((known - known.mean(axis=0)).ravel())
+        names = jnp.where(prior.any() & (way > 2), fit - _USUAL_FIT_OF_NAMES, 0)  # Two classes give only its sign.
+        median = self.sharpness * jnp.exp((self.by_shot + self.by_names * names) / shot + self.by_way * (1 / way - 0.2))
+        candidates, scores = median * jnp.exp(self.spread * deviations), self.shaped(left_out)
+        losses = jax.vmap(lambda sharpness: optax.softmax_cross_entropy(sharpness * scores, known))(candidates)
+        costs = jnp.sum(losses * (known @ known.sum(axis=0) > 1), axis=1) + deviations**2 / 2
+        return candidates[jnp.argmin(costs)] if self.gate is None else jax.nn.softmax(-costs) @ candidates
+
+    def unevenness(self, scores: jax.Array) -> jax.Array:
+        """0 if the predicted shares of the classes are about equal, rising to 1 with their chi-square statistic."""
+        shares = jax.nn.softmax(self.later_rounds * scores).mean(axis=0)
+        chi_square = len(shares) * jnp.sum(shares**2) - 1
+        return jnp.clip((chi_square - self.even) / self.unevenness_range, 0, 1)
+
+    def trust(
+        self, scores: jax.Array, inductive_sharpness: jax.Array, shot: float
+    ) -> tuple[jax.Array, jax.Array | None]:
+        """The factors on the queries' transductive scores, and on their inductive ones.
+
+        There are no true labels to cross-validate on, and the rounds make any labelling look certain. But the better a
+        labelling is, the higher the other queries score each one's own label. That is their agreement.
+        """
+        way = scores.shape[1]
+        agreement = scores.max(axis=1).mean() * way / (way - 1)
+        if self.gate is None:
+            return jnp.clip(17.5 * (agreement - 0.48), 1, 10), None
+        share = jax.nn.sigmoid(self.gate_slope * (agreement - self.gate))
+        exponent = self.joint_by_shot / shot + self.by_agreement * (jnp.minimum(agreement, 1.2) - 0.8)
+        sharpness = (
+            self.joint_sharpness * jnp.exp(exponent) * (inductive_sharpness / self.sharpness) ** self.by_examples
+        )
+        return share * sharpness, (1 - share) * inductive_sharpness
+
+
+# Version 2's are what benchmarks/fast_constants.py prints.
+VERSIONS = {
+    1: Constants(),
+    2: Constants(power=0.5, gate=0.6, joint_sharpness=6.0),
+}
