@@ -1,4 +1,4 @@
-"""What `predict --details` and `suggest` are worth with the default recipe, and what streaming loses, on the seven sample domains.
+"""Novelty, suggestions and streamed fits with the default recipe, on the seven sample domains.
 
 python benchmarks/classifier_loop.py novelty|suggest|streaming DATA
 """

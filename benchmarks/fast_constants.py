@@ -26,7 +26,7 @@ START = Constants(gate=0.6, joint_sharpness=6.0)._asdict()
 BY_LOSS = (
     "sharpness spread by_shot by_way by_names power",
     "first_round later_rounds support_weight anchor even unevenness_range gate gate_slope",
-    "joint_sharpness joint_by_shot by_agreement by_examples",
+    "joint_sharpness joint_by_shot joint_by_names by_agreement by_examples",
 )
 HARM_COUNTS = 1.5  # An episode that the queries make worse counts this many times.
 SHAPES, STEPS = ((5, 1), (5, 5), (2, 1), (2, 5)), 200
@@ -36,7 +36,9 @@ RECIPE = cdfsl.Fast.recommended()
 
 def constants_at(steps: dict) -> Constants:
     """Those that start at 0 may take either sign, and the others stay positive."""
-    return Constants(**{name: one * jnp.exp(steps[name] / 3) if one else steps[name] for name, one in START.items()})
+    return Constants(
+        **{name: one * jnp.exp(steps[name] / 3) if one else 2 * steps[name] for name, one in START.items()}
+    )
 
 
 @partial(jax.jit, static_argnums=1)

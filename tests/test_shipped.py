@@ -16,6 +16,7 @@ from cdfsl_jax.data.benchmarks import BENCHMARKS
 from cdfsl_jax.main import main
 from cdfsl_jax.methods import META_LEARNERS
 from tests import tiny_models, tiny_resnets
+from tests.helpers import write_classes
 
 SWEEPS = sorted(path.name for path in (SHIPPED_CONFIGS / "sweeps").glob("*.py"))
 QUOTED_ONLY = ("ATA", "STARTUP", "HVM", "ConFeSS", "RDC-FT", "LDP-net", "StyleAdv")
@@ -41,6 +42,7 @@ def plan(tmp_path_factory):
     data = tmp_path_factory.mktemp("data")
     for name in BENCHMARKS:
         (data / name).mkdir()
+    write_classes(data / "Tiles", {"whole": 1, "cracked": 1})
     return lambda *sweeps: plan_campaign(list(sweeps), Request(data / "runs", data))
 
 
@@ -71,8 +73,8 @@ def run_tiny(models, colours, tmp_path, capsys, monkeypatch):
 
 def test_all_sweeps_build_and_can_share_a_work_directory(plan):
     campaign = plan(*SWEEPS)
-    assert [len(entries) for entries in campaign.manifests.values()] == [56, 64, 112, 32, 32, 24, 44]
-    assert len(campaign.jobs) == 7 + 364 - 8 - 8
+    assert [len(entries) for entries in campaign.manifests.values()] == [56, 64, 112, 20, 32, 32, 24, 44]
+    assert len(campaign.jobs) == 7 + 384 - 8 - 8 + 9 * 10
 
 
 @pytest.mark.slow
@@ -83,9 +85,9 @@ def test_every_preset_runs(run_tiny, config):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("sweep", [name for name in SWEEPS if name != "baselines.py"])
+@pytest.mark.parametrize("sweep", [name for name in SWEEPS if name not in ("baselines.py", "fast_tuning.py")])
 def test_every_row_of_a_sweep_runs(plan, run_tiny, sweep):
-    """Those of baselines.py are presets."""
+    """Those of the other two are presets."""
     jobs = [job for job in plan(sweep).jobs if job.workdir.name == "eurosat"]
     assert len(jobs) > 1
     assert all(run_tiny(job.arguments) for job in jobs)

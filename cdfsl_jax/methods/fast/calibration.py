@@ -36,6 +36,7 @@ class Constants(NamedTuple):
     gate_slope: Any = 15.0
     joint_sharpness: Any = 1.0
     joint_by_shot: Any = 0.0
+    joint_by_names: Any = 0.0
     by_agreement: Any = 0.0
     by_examples: Any = 0.0
 
@@ -45,8 +46,7 @@ class Constants(NamedTuple):
     def sharpness_of(self, left_out: jax.Array, prior: jax.Array, known: jax.Array, shot: float) -> jax.Array:
         """Its prior, updated by the examples' left-out scores. Version 1 takes the mode, and later ones the mean."""
         deviations, way = jnp.linspace(-4, 3, 141), known.shape[1]
-        fit = unit((prior - prior.mean(axis=0)).ravel()) @ unit((known - known.mean(axis=0)).ravel())
-        names = jnp.where(prior.any() & (way > 2), fit - _USUAL_FIT_OF_NAMES, 0)  # Two classes give only its sign.
+        names = _fit_of_names(prior, known)
         median = self.sharpness * jnp.exp((self.by_shot + self.by_names * names) / shot + self.by_way * (1 / way - 0.2))
         candidates, scores = median * jnp.exp(self.spread * deviations), self.shaped(left_out)
         losses = jax.vmap(lambda sharpness: optax.softmax_cross_entropy(sharpness * scores, known))(candidates)
@@ -60,8 +60,8 @@ class Constants(NamedTuple):
         return jnp.clip((chi_square - self.even) / self.unevenness_range, 0, 1)
 
     def trust(
-        self, scores: jax.Array, inductive_sharpness: jax.Array, shot: float
-    ) -> tuple[jax.Array, jax.Array | None]:
+        self, scores: jax.Array, prior: jax.Array, inductive_sharpness: jax.Array, shot: float
+    ) -> tuple[Any, Any]:
         """The factors on the queries' transductive scores, and on their inductive ones.
 
         There are no true labels to cross-validate on, and the rounds make any labelling look certain. But the better a
@@ -73,14 +73,25 @@ class Constants(NamedTuple):
             return jnp.clip(17.5 * (agreement - 0.48), 1, 10), None
         share = jax.nn.sigmoid(self.gate_slope * (agreement - self.gate))
         exponent = self.joint_by_shot / shot + self.by_agreement * (jnp.minimum(agreement, 1.2) - 0.8)
-        sharpness = (
-            self.joint_sharpness * jnp.exp(exponent) * (inductive_sharpness / self.sharpness) ** self.by_examples
-        )
+        exponent += self.joint_by_names * _fit_of_names(prior, jax.nn.softmax(self.later_rounds * scores))
+        exponent += self.by_examples * jnp.log(inductive_sharpness / self.sharpness)
+        sharpness = self.joint_sharpness * jnp.exp(exponent)
         return share * sharpness, (1 - share) * inductive_sharpness
+
+
+def _fit_of_names(prior: jax.Array, memberships: jax.Array) -> jax.Array:
+    """Their correlation, less the usual one. Two examples would give only its sign."""
+    fit = unit((prior - prior.mean(axis=0)).ravel()) @ unit((memberships - memberships.mean(axis=0)).ravel())
+    return jnp.where(prior.any() & (len(prior) > 2), fit - _USUAL_FIT_OF_NAMES, 0)
 
 
 # Version 2's are what benchmarks/fast_constants.py prints.
 VERSIONS = {
     1: Constants(),
-    2: Constants(power=0.5, gate=0.6, joint_sharpness=6.0),
-}
+    2: Constants(
+        sharpness=9.58, spread=0.386, by_shot=0.143, by_way=-0.241, by_names=1.21, power=0.314,
+        first_round=3.74, later_rounds=9.64, support_weight=1.86, anchor=0.246, even=0.167, unevenness_range=0.417,
+        gate=0.532, gate_slope=29.1, joint_sharpness=5.6, joint_by_shot=-0.843, joint_by_names=1.15,
+        by_agreement=0.179, by_examples=0.786,
+    ),
+}  # fmt: skip

@@ -128,7 +128,7 @@ class Regression:
         logits = constants.first_round * inductive
         logits = jax.lax.fori_loop(1, self.rounds, lambda _, own: constants.later_rounds * relabel(own)[1], logits)
         solution, scores = relabel(logits)
-        sharpness, fallback = constants.trust(scores, inductive_sharpness, len(known) / self.way)
+        sharpness, fallback = constants.trust(scores, prior[len(known) :], inductive_sharpness, len(known) / self.way)
         return solution, _mixed(scores, constants.shaped(inductive), sharpness, fallback), sharpness, fallback
 
     def _score(self, scorer: Scorer, images: Any, texts: jax.Array | None) -> jax.Array:
