@@ -4,7 +4,8 @@
     python benchmarks/beside_easyfsl.py speed FILE.npz        # equal settings, on 10,000 episodes
 
 Needs PyTorch and easyfsl. Our time is that of a whole run: it includes sampling, compiling and writing every episode.
-easyfsl's is that of its method alone, with the better number of threads.
+easyfsl's is that of its method alone, with the better number of threads. It takes one episode at a time, so it runs the
+first 200, and its time is scaled up.
 """
 
 import argparse
@@ -93,9 +94,13 @@ def speed(files: list[Path], count: int) -> None:
             trials = {}
             for threads in range(1, torch.get_num_threads() + 1):
                 torch.set_num_threads(threads)
-                trials[threads] = theirs(name, file, cdfsl.EpisodeConfig(30))[1]
+                trials[threads] = theirs(name, file, cdfsl.EpisodeConfig(10))[1]
             torch.set_num_threads(min(trials, key=trials.get))
-            (peer, slow), (own, quick) = theirs(name, file, episodes), ours(AS_EASYFSL[name], file, episodes)
+            (peer, slow), (own, quick) = (
+                theirs(name, file, cdfsl.EpisodeConfig(200)),
+                ours(AS_EASYFSL[name], file, episodes),
+            )
+            slow, own = slow * len(own) / len(peer), own[: len(peer)]
             print(
                 f"| {name} | {slow:.0f} | {quick:.1f} | {slow / quick:.1f} | {peer.mean():.2f}, {own.mean():.2f} |",
                 flush=True,

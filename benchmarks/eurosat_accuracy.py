@@ -21,17 +21,23 @@ from cdfsl_jax.config import load_config, to_experiment
 
 DOCS = Path(__file__).parent.parent / "docs"
 EPISODES = cdfsl.EpisodeConfig(count=20)
-# A config, the changes to its method, the row that it is paired with, and where the plot's label goes.
+FULL_SIZE = {"model.image_size": 0}
+# A config, the changes to it, the row that it is paired with, and where the plot's label goes.
 METHODS = {
     "Zero-shot": ("zero_shot.py", {}, "", (8, -3)),
     "Tip-Adapter": ("baselines.py:tip_adapter", {}, "Zero-shot", (8, -3)),
     "Prototypes": ("protonet.py", {}, "Zero-shot", (-58, -3)),
-    "TIM (transductive)": ("baselines.py:tim", {}, "Prototypes", (8, -5)),
-    "LoRA": ("tir.py", {"sink": "none"}, "Prototypes", (8, -3)),
-    "AWCoL (transductive)": ("awcol.py", {}, "", (8, -3)),
-    "Fast": ("fast.py", {}, "AWCoL (transductive)", (8, -6)),
-    "Fast (transductive)": ("fast.py:transductive", {}, "Fast", (8, 0)),
+    "TIM (transductive)": ("baselines.py:tim", {}, "Prototypes", (-92, -3)),
+    "LoRA": ("tir.py", {"method.sink": "none"}, "Prototypes", (10, -8)),
+    "AWCoL (transductive)": ("awcol.py", {}, "", (-40, 16)),
+    "Prototypes at 224 px": ("protonet.py", FULL_SIZE, "", (8, -3)),
+    "LP++ at 224 px": ("baselines.py:lp_plus_plus", FULL_SIZE, "Prototypes at 224 px", (-80, -5)),
+    "TIM at 224 px (transductive)": ("baselines.py:tim", FULL_SIZE, "Prototypes at 224 px", (-135, 4)),
+    "Fast": ("fast.py", {}, "LP++ at 224 px", (8, -8)),
+    "Fast (transductive)": ("fast.py:transductive", {}, "Fast", (8, 6)),
 }
+# On the whole of EuroSAT. The first is from TIR's supplement. The second is second-hand.
+REPORTED_FOR_TIR, BEST_REPORTED = 93.49, 94.7
 
 
 def cost_of_the_paper_recipe(class_names: tuple[str, ...]) -> float:
@@ -47,15 +53,18 @@ def draw() -> None:
     text = (DOCS / "results.md").read_text()
     rows = re.findall(r"^\| ([^|]+) \| ([\d.]+) \| ([\d.]+) ± ([\d.]+) \|", text, re.MULTILINE)
     paper_cost = float(re.search(r"`tir.py:paper` takes (\d+) TFLOP", text)[1])
-    figure, axes = plt.subplots(figsize=(7, 4.2), layout="constrained")
+    figure, axes = plt.subplots(figsize=(8, 5), layout="constrained")
     for name, *numbers in (row for row in rows if row[0] in METHODS):
         cost, accuracy, ci95 = map(float, numbers)
         axes.errorbar(cost, accuracy, ci95, fmt="sC1" if "transductive" in name else "oC0", capsize=3)
         axes.annotate(name, (cost, accuracy), METHODS[name][3], textcoords="offset points", fontsize=9)
-    axes.axvline(paper_cost, color="grey", linestyle="--")
-    axes.text(0.9 * paper_cost, 60, "the cost of tir.py:paper\n(accuracy not measured)", ha="right", fontsize=9)
+    axes.plot(paper_cost, REPORTED_FOR_TIR, "xC3")
+    label = {"textcoords": "offset points", "ha": "right", "fontsize": 9, "color": "C3"}
+    axes.annotate("TIR on CLIP: reported,\non the whole set", (paper_cost, REPORTED_FOR_TIR), (8, -26), **label)
+    axes.hlines(BEST_REPORTED, 100, 1000, "C3", "dashed")
+    axes.annotate("PE-Core, fine-tuned: best reported", (1000, BEST_REPORTED), (4, 5), **label)
     axes.set(xscale="log", xlabel="TFLOP for one 5-way 5-shot episode, with a cold cache", ylim=(45, 100))
-    axes.set_xlim(left=0.2)
+    axes.set_xlim(left=0.1)
     axes.set(ylabel="Accuracy, % (95% interval)", title=f"{EPISODES.count} episodes from a sample of EuroSAT")
     axes.grid(alpha=0.3)
     figure.savefig(DOCS / "accuracy_against_cost.png", dpi=130)
@@ -67,7 +76,7 @@ def measure(data: cdfsl.DataConfig, names: list[str], folder: Path) -> None:
     for name in names:
         file, changes, other, _ = METHODS[name]
         config = load_config(f"configs/{file}")
-        config.method.update(changes)
+        config.update_from_flattened_dict(changes)
         config.model.dtype = "float32"
         experiment = replace(to_experiment(config), data=data, episodes=EPISODES)
         cost, results = flops.of_episode(experiment, class_names).episode, cdfsl.run(experiment, folder / name)
@@ -80,10 +89,10 @@ def measure(data: cdfsl.DataConfig, names: list[str], folder: Path) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("root", nargs="?")
-    parser.add_argument("--first", type=int, default=len(METHODS), help="measure only that many rows")
+    parser.add_argument("--rows", type=int, nargs=2, default=(0, len(METHODS)), help="measure only this slice of them")
     parser.add_argument("--workdir", type=Path, default=Path("runs/eurosat_accuracy"))
     arguments = parser.parse_args()
     if arguments.root:
-        measure(cdfsl.DataConfig("eurosat", arguments.root), list(METHODS)[: arguments.first], arguments.workdir)
+        measure(cdfsl.DataConfig("eurosat", arguments.root), list(METHODS)[slice(*arguments.rows)], arguments.workdir)
     else:
         draw()

@@ -88,7 +88,7 @@ def best(data: Path) -> None:
             for recipe, tables in ((FIRST, first), (FAST, usual), (FAST, costly))
         )
         for name, results in zip(("Fast", "best"), others, strict=True):
-            row(shot, name, *change(results, base), "ECE", *(f"{error:.0f}" for _, error in results))
+            row(shot, name, *change(results, base))
 
 
 if __name__ == "__main__":

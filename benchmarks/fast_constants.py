@@ -4,7 +4,7 @@
     python benchmarks/fast_constants.py DATA --left_out  # also measures each domain under those fitted on the others
 
 Those that decide labels maximise a smoothed accuracy, and the others the likelihood of the true labels.
-Episodes have 2 or 5 classes, 1 or 5 shots, and even or uneven queries. A fit on encoded images takes a minute.
+Episodes have 2 or 5 classes, 1 or 5 shots, and even, uneven or skewed queries. A fit on encoded images takes a minute.
 """
 
 import argparse
@@ -29,7 +29,8 @@ BY_LOSS = (
     "joint_sharpness joint_by_shot joint_by_names by_agreement by_examples",
 )
 HARM_COUNTS = 1.5  # An episode that the queries make worse counts this many times.
-SHAPES, STEPS = ((5, 1), (5, 5), (2, 1), (2, 5)), 200
+SHAPES, STEPS = ((5, 1), (5, 5), (2, 1), (2, 5)), 210
+BALANCES = (0.0, 2.0, 0.5)  # Even, as in benchmarks with a Dirichlet, and as skewed as a real pool.
 WEIGHTS = (1, 1, 0.3, 0.3)
 RECIPE = cdfsl.Fast.recommended()
 
@@ -62,7 +63,7 @@ def fit(tables: dict, drawn: dict) -> Constants:
     for step in range(STEPS):
         parts = []
         for way, shot in SHAPES:
-            chosen = [(tables[name], drawn[name, way, shot, 2.0 * (step % 2)][step // 2]) for name in tables]
+            chosen = [(tables[name], drawn[name, way, shot, BALANCES[step % 3]][step // 3]) for name in tables]
             batch = [(*related(table, episode), episode.query_labels) for table, episode in chosen]
             parts.append(jax.device_get(gradient(steps, way, *jax.tree.map(lambda *rows: np.stack(rows), *batch))))
         change, state = update(jax.tree.map(lambda *own: np.float32(np.dot(WEIGHTS, own)), *parts), state)
@@ -79,9 +80,9 @@ if __name__ == "__main__":
     tables = {name: Encoded.of(dataset).table() for name, dataset in datasets.items()}
     drawn = {
         (name, way, shot, balance): episodes_of(
-            datasets[name], 1, count=STEPS // 2, way=way, shot=shot, dirichlet=balance
+            datasets[name], 1, count=STEPS // 3, way=way, shot=shot, dirichlet=balance
         )
-        for name, (way, shot), balance in itertools.product(DOMAINS, SHAPES, (0.0, 2.0))
+        for name, (way, shot), balance in itertools.product(DOMAINS, SHAPES, BALANCES)
     }
     print(fit(tables, drawn), flush=True)
     for name in DOMAINS if arguments.left_out else ():

@@ -84,7 +84,7 @@ def _over_a_batch(converted: Any, size: int, way: int) -> Any:
     from onnx import TensorProto, helper
     from onnx_ir.passes.common import DeduplicateHashedInitializersPass
 
-    # Each view of an image has brought its own copy of the weights.
+    # Weights that the program reads in several places arrive as copies.
     converted = onnx_ir.to_proto(DeduplicateHashedInitializersPass()(onnx_ir.from_proto(converted)).model)
     own = converted.graph
     body = helper.make_graph(own.node, "one_image", own.input, own.output)

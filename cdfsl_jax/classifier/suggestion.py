@@ -87,7 +87,7 @@ def cover(pool: np.ndarray, labelled: np.ndarray | None, probabilities: np.ndarr
         second, first = np.sort(probabilities)[:, -2:].T
         rarity = probabilities @ (1 / np.maximum(probabilities.mean(axis=0), 1e-6))
         # A batch that outnumbers the examples would change the classifier's doubts, so they count for less in it.
-        doubt = ((1 - first + second + 1e-3) * rarity).astype(np.float32) ** min(len(labelled) / count, 1) ** 3
+        doubt = (rarity * (1 - first + second + 1e-3) ** min(len(labelled) / count, 1) ** 3).astype(np.float32)
     rows: list[int] = []
     for _ in range(min(count, len(pool))):
         gains = np.maximum(likeness - covered, 0) @ doubt

@@ -89,9 +89,9 @@ def _fit_of_names(prior: jax.Array, memberships: jax.Array) -> jax.Array:
 VERSIONS = {
     1: Constants(),
     2: Constants(
-        sharpness=9.58, spread=0.386, by_shot=0.143, by_way=-0.241, by_names=1.21, power=0.314,
-        first_round=3.74, later_rounds=9.64, support_weight=1.86, anchor=0.246, even=0.167, unevenness_range=0.417,
-        gate=0.532, gate_slope=29.1, joint_sharpness=5.6, joint_by_shot=-0.843, joint_by_names=1.15,
-        by_agreement=0.179, by_examples=0.786,
+        sharpness=9.64, spread=0.391, by_shot=0.196, by_way=-0.0718, by_names=1.34, power=0.264,
+        first_round=4.01, later_rounds=12.2, support_weight=1.91, anchor=0.264, even=0.0867, unevenness_range=0.268,
+        gate=0.642, gate_slope=32.6, joint_sharpness=5.01, joint_by_shot=-0.601, joint_by_names=1.05,
+        by_agreement=2.25, by_examples=0.477,
     ),
 }  # fmt: skip

@@ -67,7 +67,9 @@ def describe(backbone: Backbone, weights: Any, images: jax.Array, names: tuple[s
         found |= {name: _moment(name, projected[moment_blocks, ..., :_MOMENT_WIDTH]) for name in moments}
         return found | ({"output": bound.pool(output.tokens)} if "output" in names else {})
 
-    found = jax.tree.map(lambda by_view: by_view.mean(axis=0), jax.lax.map(of_view, jnp.stack(turned)))
+    # A lone image's views go together, which is quicker, and keeps an exported graph small.
+    by_view = jax.vmap(of_view)(jnp.stack(turned)) if len(images) == 1 else jax.lax.map(of_view, jnp.stack(turned))
+    found = jax.tree.map(lambda own: own.mean(axis=0), by_view)
     return found | {name: _sketch(_joined(_root(found[name])), _MOMENT_SKETCH_WIDTH) for name in moments}
 
 

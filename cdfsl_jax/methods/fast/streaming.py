@@ -1,9 +1,11 @@
-"""The regression on any number of examples, in linear time, as a subset of regressors.
+"""The regression on any number of examples, in linear time.
 
-The weights are confined to the span of a sample of the examples. All pass by twice: to fit, and to be left out.
+The weights are confined to as many directions as a sample has examples. All examples pass by three times: to turn the
+sample's span towards their principal components, to fit, and to be left out.
 """
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import jax
@@ -33,14 +35,18 @@ def fit_streamed(
 
     basis, prior = joined(sample.support)
     centre, mean_prior = shares @ basis, shares @ prior
-    basis = jax.jit(lambda rows: unit(rows - centre), donate_argnums=0)(basis)
-    values, vectors = np.linalg.eigh(np.asarray(jax.jit(lambda rows: rows @ rows.T)(basis), np.float64))
-    whitening = jnp.asarray(vectors[:, values > _LEAST_EIGENVALUE] / np.sqrt(values[values > _LEAST_EIGENVALUE]))
+    centred = jax.jit(lambda features: unit(features - centre))
+    basis = _orthonormal(centred(basis))
+    turned = jnp.zeros_like(basis)
+    for features, _ in map(joined, batches()):
+        turned = _add_power_step(turned, basis, centred(features)).block_until_ready()
+    basis = _orthonormal(unit(turned))
+    del turned
 
     @jax.jit
-    def project(features: jax.Array, basis: jax.Array, whitening: jax.Array) -> jax.Array:
+    def project(features: jax.Array, basis: jax.Array) -> jax.Array:
         """With a last, constant feature for the intercept."""
-        return jnp.pad(unit(features - centre) @ basis.T @ whitening, [(0, 0), (0, 1)], constant_values=1)
+        return jnp.pad(centred(features) @ basis.T, [(0, 0), (0, 1)], constant_values=1)
 
     def rows() -> Iterator[tuple[jax.Array, jax.Array, np.ndarray, jax.Array]]:
         """Each batch's inputs, targets and weights, and what its prior leaves of the targets."""
@@ -48,15 +54,15 @@ def fit_streamed(
         for features, prior in map(joined, batches()):
             own = slice(first, first := first + len(features))
             targets = jax.nn.one_hot(labels[own], way) - 1 / way
-            yield project(features, basis, whitening), targets, weights[own, None], targets - (prior - mean_prior)
+            yield project(features, basis), targets, weights[own, None], targets - (prior - mean_prior)
 
-    size = whitening.shape[1] + 1
+    size = len(basis) + 1
     normal, right = regression.ridge * np.eye(size), np.zeros((size, way))
     for inputs, _, own, residuals in rows():
         normal += np.asarray((own * inputs).T @ inputs)
         right += np.asarray((own * inputs).T @ residuals)
     solution = np.linalg.solve(normal[:-1, :-1], right[:-1])
-    head = Head(centre, ((whitening @ solution).T @ basis).T, mean_prior)
+    head = Head(centre, (jnp.asarray(solution.T) @ basis).T, mean_prior)
 
     inverse, with_intercept = jnp.asarray(np.linalg.inv(normal)), jnp.asarray(np.linalg.solve(normal, right))
     parts = []
@@ -68,6 +74,16 @@ def fit_streamed(
     known = jax.nn.one_hot(labels[some], way)  # With this many examples, the names have no say in it.
     sharpness = jax.jit(constants.sharpness_of)(left_out[some], 0 * known, known, len(labels) / way)
     return Fitted(Scorer(centres, head), sharpness), np.asarray(sharpness * constants.shaped(jnp.asarray(left_out)))
+
+
+def _orthonormal(rows: jax.Array) -> jax.Array:
+    values, vectors = np.linalg.eigh(np.asarray(jnp.inner(rows, rows), np.float64))
+    return jnp.asarray(vectors.T[values > _LEAST_EIGENVALUE] / np.sqrt(values[values > _LEAST_EIGENVALUE, None])) @ rows
+
+
+@partial(jax.jit, donate_argnums=0)
+def _add_power_step(total: jax.Array, basis: jax.Array, features: jax.Array) -> jax.Array:
+    return total + (basis @ features.T) @ features
 
 
 def _shares(labels: np.ndarray, way: int) -> np.ndarray:
