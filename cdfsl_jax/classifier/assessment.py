@@ -18,6 +18,7 @@ from cdfsl_jax.engine.batches import progress_bar
 
 FORMAT = 1
 NO_ESTIMATE = "There is no estimate of accuracy: that needs the fast recipe, and a class with two examples or more."
+_ENOUGH_FOR_A_FLAT_CURVE = 100
 _BINS, _ANSWERED = 10, np.linspace(1, 0.1, 10)
 
 logger = logging.getLogger(__name__)
@@ -118,10 +119,13 @@ class Assessment:
         if self.curve and len(self.curve) > 1:
             many, high = self.curve[-1]
             few, low = next((point for point in self.curve[::-1] if point[0] <= many / 2), self.curve[0])
-            verdict = "should help" if high - low >= 2 and high < 99 else "like these will help little"
+            verdict = "More examples should help."
+            if high - low < 2 or high >= 99:
+                is_clear = count >= _ENOUGH_FOR_A_FLAT_CURVE or high >= 99
+                verdict = "More like these will help little." if is_clear else "These are too few to tell if more help."
             lines.append(
                 f"Going from {few:.3g} to {many:.3g} examples a class changed the balanced accuracy by "
-                f"{high - low:+.1f} points, so more examples {verdict}."
+                f"{high - low:+.1f} points. {verdict}"
             )
         return lines
 

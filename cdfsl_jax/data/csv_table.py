@@ -54,7 +54,7 @@ def _rows(table: Path) -> Iterator[tuple[int, str, str]]:
 
 def loosely(label: str) -> str:
     """Labels that differ only in case, spacing, character width or a full stop are more likely a slip than two."""
-    return " ".join(unicodedata.normalize("NFKC", label).casefold().replace("_", " ").rstrip(".").split())
+    return " ".join(unicodedata.normalize("NFKC", label.strip("\0")).casefold().replace("_", " ").rstrip(".").split())
 
 
 def tables_among(files: list[str]) -> list[str]:
