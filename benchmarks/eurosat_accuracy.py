@@ -29,10 +29,10 @@ METHODS = {
     "Prototypes": ("protonet.py", {}, "Zero-shot", (-58, -3)),
     "TIM (transductive)": ("baselines.py:tim", {}, "Prototypes", (-92, -3)),
     "LoRA": ("tir.py", {"method.sink": "none"}, "Prototypes", (10, -8)),
-    "AWCoL (transductive)": ("awcol.py", {}, "", (-40, 16)),
+    "AWCoL (transductive)": ("awcol.py", {}, "", (-112, -3)),
     "Prototypes at 224 px": ("protonet.py", FULL_SIZE, "", (8, -3)),
-    "LP++ at 224 px": ("baselines.py:lp_plus_plus", FULL_SIZE, "Prototypes at 224 px", (-80, -5)),
-    "TIM at 224 px (transductive)": ("baselines.py:tim", FULL_SIZE, "Prototypes at 224 px", (-135, 4)),
+    "LP++ at 224 px": ("baselines.py:lp_plus_plus", FULL_SIZE, "Prototypes at 224 px", (10, 3)),
+    "TIM at 224 px (transductive)": ("baselines.py:tim", FULL_SIZE, "Prototypes at 224 px", (-138, 12)),
     "Fast": ("fast.py", {}, "LP++ at 224 px", (8, -8)),
     "Fast (transductive)": ("fast.py:transductive", {}, "Fast", (8, 6)),
 }
@@ -64,7 +64,7 @@ def draw() -> None:
     axes.hlines(BEST_REPORTED, 100, 1000, "C3", "dashed")
     axes.annotate("PE-Core, fine-tuned: best reported", (1000, BEST_REPORTED), (4, 5), **label)
     axes.set(xscale="log", xlabel="TFLOP for one 5-way 5-shot episode, with a cold cache", ylim=(45, 100))
-    axes.set_xlim(left=0.1)
+    axes.set_xlim(left=0.06)
     axes.set(ylabel="Accuracy, % (95% interval)", title=f"{EPISODES.count} episodes from a sample of EuroSAT")
     axes.grid(alpha=0.3)
     figure.savefig(DOCS / "accuracy_against_cost.png", dpi=130)

@@ -1,5 +1,6 @@
 """From the regression's scores, which lie between about 0 and 1, to logits. The factor is called a sharpness."""
 
+import math
 from typing import Any, NamedTuple
 
 import jax
@@ -45,7 +46,7 @@ class Constants(NamedTuple):
 
     def sharpness_of(self, left_out: jax.Array, prior: jax.Array, known: jax.Array, shot: float) -> jax.Array:
         """Its prior, updated by the examples' left-out scores. Version 1 takes the mode, and later ones the mean."""
-        deviations, way = jnp.linspace(-4, 3, 141), known.shape[1]
+        deviations, way = jnp.linspace(*((-4, 3) if self.gate is None else (-6, 8)), 141), known.shape[1]
         names = _fit_of_names(prior, known)
         median = self.sharpness * jnp.exp((self.by_shot + self.by_names * names) / shot + self.by_way * (1 / way - 0.2))
         candidates, scores = median * jnp.exp(self.spread * deviations), self.shaped(left_out)
@@ -76,6 +77,9 @@ class Constants(NamedTuple):
         exponent += self.joint_by_names * _fit_of_names(prior, jax.nn.softmax(self.later_rounds * scores))
         exponent += self.by_examples * jnp.log(inductive_sharpness / self.sharpness)
         sharpness = self.joint_sharpness * jnp.exp(exponent)
+        # The fit saw five classes at most. Against more rivals, the same odds need a longer lead.
+        sharpness += math.log(max((way - 1) / 4, 1)) / _USUAL_TOP_SCORE
+        sharpness = jnp.maximum(sharpness, inductive_sharpness * (way > 5) / (1 + self.anchor))
         return share * sharpness, (1 - share) * inductive_sharpness
 
 
