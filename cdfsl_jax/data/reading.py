@@ -98,7 +98,7 @@ class Reading:
             return from_pillow(ImageOps.exif_transpose(image))
         if not isinstance(image, str | os.PathLike | bytes):
             return from_array(np.asarray(image), bool(self.bands))
-        with io.BytesIO(image) if isinstance(image, bytes) else Path(image).expanduser().open("rb") as file:
+        with io.BytesIO(image) if isinstance(image, bytes) else open(os.path.expanduser(image), "rb") as file:  # noqa: PTH111, PTH123
             return decode(file, _title(image, name), bool(self.bands), not self.as_version_1, self.windows)
 
     def _chosen(self, raster: Raster) -> np.ndarray:
@@ -128,7 +128,7 @@ class Reading:
     def _opaque(self, image: Image.Image) -> Image.Image:
         """Transparency shows white, unless the ink is white too."""
         if not image.has_transparency_data:
-            return image.convert("RGB")
+            return image if image.mode == "RGB" else image.convert("RGB")
         rgba = image.convert("RGBA")
 
         def on(ground: str) -> Image.Image:
@@ -198,6 +198,8 @@ def _span_of(ends: np.ndarray, formats: set[tuple[float, bool]]) -> Span:
         return 0, white
     # A black of 0 keeps the ratios between bands, which are the hues.
     black = 0 if 0 <= low <= high / 2 else low
+    if low < 0 and low - (floor := -(2.0 ** math.ceil(math.log2(-low)))) <= (high - low) / 4:
+        black = floor  # Such as CT's -1024.
     return black, high if high > black else black + 1
 
 
