@@ -127,13 +127,13 @@ def test_the_loop_from_a_pool_without_labels_to_an_evaluated_classifier(models, 
 
     dispatch(["evaluate", "saved", str(colours), "--json=test.json", "--html=test.html"])
     figures = json.loads(Path("test.json").read_text())
-    assert figures["images"] == np.sum(figures["confusion"]) == 48
-    assert "13 test images are also examples" in figures["warnings"][0]
+    assert figures["images"] == np.sum(figures["confusion"]) == 8 * len(figures["classes"])
+    assert "13 test images are also examples" in figures["warnings"][-1]
     dispatch(["predict", "saved", str(colours), "--out=out.csv", "--details"])
     header, *rows = rows_of(Path("out.csv"))
-    assert header[8:] == ["confidence", "margin", "novelty", "unknown"]
+    assert header[-4:] == ["confidence", "margin", "novelty", "unknown"]
     assert {row[-1] for row in rows} <= {"true", "false"}
-    assert 100 * np.mean([Path(row[0]).parent.name == row[1] for row in rows]) == pytest.approx(figures["accuracy"])
+    assert sum(Path(row[0]).parent.name == row[1] for row in rows) == np.trace(figures["confusion"])
 
 
 def write_table(out, images, stop_after=None, identity="one"):
