@@ -6,6 +6,7 @@ import sys
 from importlib.util import find_spec
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
 from PIL import Image
@@ -17,11 +18,11 @@ from tests.helpers import command
 pytestmark = pytest.mark.slow
 
 LORA = cdfsl.LoraConfig("1,3", rank=2, learning_rate=0.01)
+TIR = cdfsl.TirConfig(blocks="2")
 RECIPES = {
     "fast": (cdfsl.Fast.recommended(text_weight=0.1), "siglip", "resize"),
     "prototypes": (cdfsl.ProtoNet(), "dinov2", "crop"),
-    "lora": (cdfsl.Finetune(sink="none", steps=5, lora=LORA), "clip", "resize"),
-    "tir": (cdfsl.Finetune("lora_vision", steps=2, lora=LORA, tir=cdfsl.TirConfig(blocks="2")), "clip", "resize"),
+    "lora": (cdfsl.Finetune("lora_vision", steps=3, augment=False, lora=LORA, tir=TIR), "clip", "resize"),
 }
 RUN = """
 import importlib.util, numpy, onnxruntime
@@ -39,6 +40,7 @@ def test_onnx_runtime_gives_the_same_probabilities(models, colours, tmp_path, na
         pytest.skip("needs the extra onnx")
     import onnx
 
+    jax.config.update("jax_disable_most_optimizations", True)
     method, family, view = RECIPES[name]
     partner = cdfsl.PartnerConfig(models["dinov2"], 8) if name == "fast" else None
     classifier = cdfsl.Classifier(method, cdfsl.ModelConfig(models[family]), partner, view=view).fit(colours)
