@@ -60,10 +60,9 @@ class CheckpointStore:
         arrays: dict[str, Any] = {item: ocp.args.StandardSave(tree) for item, tree in on_host.items()}
         try:
             with ocp.CheckpointManager(self.folder, options=options) as manager:
-                items = ocp.args.Composite(**arrays, validation=ocp.args.JsonSave(validation))
-                if all(step > earlier for earlier in manager.all_steps()):
-                    # Unless forced, Orbax 0.11 asks JAX's service for pre-emption, which our processes do not start.
-                    manager.save(step, args=items, force=True)
+                # Orbax 0.11 would ask JAX's service for pre-emption, which our processes turn off.
+                manager.reached_preemption = lambda step: False  # type: ignore[method-assign]
+                manager.save(step, args=ocp.args.Composite(**arrays, validation=ocp.args.JsonSave(validation)))
         except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError.
             raise InputError(
                 f"Cannot save step {step} in {self.folder} ({first_line(error)[:120]}). Earlier checkpoints are kept. "
